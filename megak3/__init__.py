@@ -1,0 +1,1 @@
+"""megak3: a training engine for Kimi K3."""
