@@ -1,0 +1,106 @@
+"""Softmax attention over packed tokens: causal for MLA, bidirectional for the vision tower."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megak3.kernels.backend import wide
+from megak3.kernels.packing import Packing
+
+__all__ = ["full_attention", "full_attention_reference", "mla_attention", "mla_attention_reference"]
+
+_PEAK_ROWS = 256  # queries whose logits the reference holds at once
+
+
+def mla_attention(
+    q: Tensor, kv: Tensor, shared_key: Tensor, packing: Packing, *, wide_output: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Causal attention within each document, with logits scaled by (Dk + Ds)^-1/2.
+
+    q: [T, H, Dk + Ds]. kv: [T, H, Dk + Dv], each head's keys and then its values.
+    shared_key: [T, Ds], the last Ds key dimensions of every head; Ds may be 0.
+    wide_output: backward reads a float32 copy of the output in place of the rounded one.
+
+    Returns the output [T, H, Dv] and each head's largest row log-sum-exp [H], which has no gradient.
+    """
+    if not (
+        (q.ndim, kv.ndim, shared_key.ndim) == (3, 3, 2)
+        and q.shape[:2] == kv.shape[:2]
+        and len(q) == len(shared_key) == packing.tokens
+        and 0 < q.shape[2] - shared_key.shape[1] < kv.shape[2]
+    ):
+        raise ValueError(
+            f"expected q [T, H, Dk + Ds], kv [T, H, Dk + Dv] and shared_key [T, Ds] with T={packing.tokens}; "
+            f"got {list(q.shape)}, {list(kv.shape)} and {list(shared_key.shape)}"
+        )
+    _check_dtypes(q, kv, shared_key)
+    return mla_attention_reference(q, kv, shared_key, packing)
+
+
+def full_attention(q: Tensor, k: Tensor, v: Tensor, q_packing: Packing, k_packing: Packing) -> Tensor:
+    """Each query of item i attends to every key of item i, with logits scaled by D^-1/2.
+
+    q: [Tq, H, D]. k, v: [Tk, H, D]. Returns [Tq, H, D].
+    """
+    if not (
+        q.ndim == 3 and len(q) == q_packing.tokens and k.shape == v.shape == (k_packing.tokens, *q.shape[1:])
+    ):
+        raise ValueError(
+            f"expected q [{q_packing.tokens}, H, D], and k and v [{k_packing.tokens}, H, D]; "
+            f"got {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
+        )
+    if len(q_packing.lengths) != len(k_packing.lengths):
+        raise ValueError(
+            f"q_packing has {len(q_packing.lengths)} items, but k_packing has {len(k_packing.lengths)}"
+        )
+    _check_dtypes(q, k, v)
+    return full_attention_reference(q, k, v, q_packing, k_packing)
+
+
+def mla_attention_reference(
+    q: Tensor, kv: Tensor, shared_key: Tensor, packing: Packing
+) -> tuple[Tensor, Tensor]:
+    own = q.shape[2] - shared_key.shape[1]
+    k = torch.cat([kv[..., :own], shared_key[:, None].expand(-1, q.shape[1], -1)], dim=-1)
+    out = _attend(q, k, kv[..., own:], packing, packing, causal=True)
+    return out, _peak(q.detach(), k.detach(), packing)
+
+
+def full_attention_reference(
+    q: Tensor, k: Tensor, v: Tensor, q_packing: Packing, k_packing: Packing
+) -> Tensor:
+    return _attend(q, k, v, q_packing, k_packing, causal=False)
+
+
+def _check_dtypes(*tensors: Tensor) -> None:
+    if len({x.dtype for x in tensors}) > 1:
+        raise ValueError(f"attention's inputs must share one dtype, not {[x.dtype for x in tensors]}")
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, q_packing: Packing, k_packing: Packing, causal: bool) -> Tensor:
+    width = max(q.shape[2], v.shape[2])
+
+    def items(x: Tensor, packing: Packing) -> tuple[Tensor, ...]:
+        # With unequal widths, torch's CPU attention would hold every logit at once.
+        padded = F.pad(x.to(wide(x.dtype)), (0, width - x.shape[2]))
+        return padded.transpose(0, 1)[None].split(list(packing.lengths), dim=2)
+
+    outs = [
+        F.scaled_dot_product_attention(*item, is_causal=causal, scale=q.shape[2] ** -0.5)[0].transpose(0, 1)
+        for item in zip(items(q, q_packing), items(k, k_packing), items(v, k_packing), strict=True)
+    ]
+    return torch.cat([out[..., : v.shape[2]] for out in outs]).to(q.dtype)
+
+
+def _peak(q: Tensor, k: Tensor, packing: Packing) -> Tensor:
+    q = (q.to(wide(q.dtype)) * q.shape[2] ** -0.5).transpose(0, 1)
+    k = k.to(q.dtype).permute(1, 2, 0)
+    future = q.new_full((_PEAK_ROWS, _PEAK_ROWS), -torch.inf).triu(1)
+    peaks = []
+    for first, length in zip(packing.bounds, packing.lengths, strict=False):
+        for start in range(first, first + length, _PEAK_ROWS):
+            rows = min(_PEAK_ROWS, first + length - start)
+            logits = q[:, start : start + rows] @ k[..., first : start + rows]
+            logits[..., -rows:] += future[:rows, :rows]
+            peaks.append(logits.logsumexp(-1).amax(-1))
+    return torch.stack(peaks).amax(0)
