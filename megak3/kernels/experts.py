@@ -1,0 +1,110 @@
+"""The routed experts' arithmetic on rows sorted by expert, without autograd.
+
+Shapes: S tokens with K slots each, R rows, latent width L, inner width I. The weights come as one or two
+stacks (a rank's own experts, then borrowed ones): gate_up [E, 2I, L], gate rows first, and down [E, L, I].
+`ends` (int32, on the device) holds the cumulative row ends over all stacks' experts. Rows from ends[-1] on
+never reach a result, and their places in the outputs hold arbitrary values.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from megak3.kernels.activation import Activation, glu_reference
+from megak3.kernels.backend import wide
+from megak3.kernels.linear import accumulate_outer
+
+__all__ = ["combine_rows", "experts_backward", "experts_forward", "gather_rows", "sort_rows"]
+
+AddStackGrad = Callable[[int, Tensor], None]
+
+
+def sort_rows(ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Stably sort the (token, slot) pairs of ids [S, K] by expert.
+
+    Returns the flat pair in each row [S × K], the row of each pair [S, K], both int64, and int32 counts [E].
+    """
+    experts, order = ids.flatten().sort(stable=True)
+    position = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=ids.device))
+    starts = torch.searchsorted(experts, torch.arange(num_experts + 1, device=ids.device), out_int32=True)
+    return order, position.view(ids.shape), starts.diff()
+
+
+def gather_rows(x: Tensor, tokens: Tensor) -> Tensor:
+    """x [S, L] at tokens [R]."""
+    return x.index_select(0, tokens)
+
+
+def combine_rows(rows: Tensor, position: Tensor) -> Tensor:
+    """Each token's sum of rows [R, L] at position [S, K], rounded once."""
+    return rows[position].sum(1, dtype=wide(rows.dtype)).to(rows.dtype)
+
+
+def experts_forward(
+    rows: Tensor,
+    row_weights: Tensor,
+    ends: Tensor,
+    gate_up: Sequence[Tensor],
+    down: Sequence[Tensor],
+    activation: Activation,
+    *,
+    tokens: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns the weighted outputs [R, L], and `hidden` [R, 2I] for backward.
+
+    With `tokens` [R], `rows` is the ungathered [S, L] and row r is rows[tokens[r]].
+    """
+    rows = rows if tokens is None else gather_rows(rows, tokens)
+    hidden = _grouped_product(rows, [stack.mT for stack in gate_up], ends)
+    inner = glu_reference(hidden, activation, row_weights)
+    return _grouped_product(inner, [stack.mT for stack in down], ends), hidden
+
+
+def experts_backward(
+    grad_out: Tensor,
+    rows: Tensor,
+    hidden: Tensor,
+    row_weights: Tensor,
+    ends: Tensor,
+    gate_up: Sequence[Tensor],
+    down: Sequence[Tensor],
+    activation: Activation,
+    *,
+    tokens: Tensor | None = None,
+) -> tuple[Tensor, Tensor, AddStackGrad, AddStackGrad]:
+    """Returns the gradients of the rows [R, L] and of their weights [R], then add_gate_up and add_down.
+
+    add_*(stack index, buffer) adds that stack's gradient to a wide buffer of its shape, at any later time.
+    With `tokens`, `grad_out` is ungathered too.
+    """
+    if tokens is not None:
+        grad_out, rows = gather_rows(grad_out, tokens), gather_rows(rows, tokens)
+    leaves = hidden.detach().requires_grad_(), row_weights.detach().requires_grad_()
+    with torch.enable_grad():
+        inner = glu_reference(leaves[0], activation, leaves[1])
+    grad_hidden, grad_row_weights = torch.autograd.grad(inner, leaves, _grouped_product(grad_out, down, ends))
+
+    def adder(dy: Tensor, x: Tensor) -> AddStackGrad:
+        def add(stack: int, buffer: Tensor) -> None:
+            first = sum(len(earlier) for earlier in down[:stack])
+            for matrix, group in zip(buffer, _groups(ends)[first:], strict=False):
+                accumulate_outer(matrix, dy[group], x[group])
+
+        return add
+
+    grad_rows = _grouped_product(grad_hidden, gate_up, ends)
+    return grad_rows, grad_row_weights, adder(grad_hidden, rows), adder(grad_out, inner.detach())
+
+
+def _groups(ends: Tensor) -> list[slice]:
+    return [slice(start, end) for start, end in pairwise([0, *ends.tolist()])]
+
+
+def _grouped_product(x: Tensor, stacks: Sequence[Tensor], ends: Tensor) -> Tensor:
+    out = x.new_zeros(len(x), stacks[0].shape[2])
+    matrices = [matrix for stack in stacks for matrix in stack.detach()]
+    for matrix, group in zip(matrices, _groups(ends), strict=True):
+        out[group] = x[group].detach() @ matrix
+    return out

@@ -1,0 +1,61 @@
+"""Bias-free projections whose weight gradients the GEMM adds straight into the trainer's buffer."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megak3.kernels.backend import wide
+from megak3.kernels.weight_grad import weight_grad
+
+__all__ = ["accumulate_outer", "linear", "linears"]
+
+
+def linear(x: Tensor, weight: Tensor, *, wide_output: bool = False) -> Tensor:
+    """x [tokens, in] times weight [out, in], transposed. `wide_output` leaves the float32 sums unrounded."""
+    return _Linears.apply(x, wide_output, weight)[0]
+
+
+def linears(x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+    """Several projections of one input, which is saved once and whose gradient is summed inside the GEMMs."""
+    return _Linears.apply(x, False, *weights)
+
+
+def accumulate_outer(buffer: Tensor, dy: Tensor, x: Tensor) -> None:
+    """buffer [out, in] += dy.T @ x, in the buffer's precision."""
+    if buffer.is_cuda and buffer.dtype != x.dtype:
+        torch.addmm(buffer, dy.T, x, out_dtype=buffer.dtype, out=buffer)
+    else:
+        buffer.addmm_(dy.T.to(buffer.dtype), x.to(buffer.dtype))
+
+
+def _wide_product(x: Tensor, weight: Tensor) -> Tensor:
+    dtype = wide(x.dtype)
+    if x.is_cuda and dtype != x.dtype:
+        return torch.mm(x, weight.T, out_dtype=dtype)
+    return x.to(dtype) @ weight.T.to(dtype)
+
+
+class _Linears(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, wide_output: bool, *weights: Tensor) -> tuple[Tensor, ...]:
+        for weight in weights:
+            if x.ndim != 2 or x.shape[1:] != weight.shape[1:]:
+                raise ValueError(
+                    f"x {tuple(x.shape)} and weight {tuple(weight.shape)} must be [tokens, in] and [out, in]"
+                )
+        ctx.weights = weights
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[2:]) else None)
+        return tuple(_wide_product(x, weight) if wide_output else x @ weight.T for weight in weights)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (x,) = ctx.saved_tensors
+        dx, weight_grads = None, []
+        for grad, weight in zip(grads, ctx.weights, strict=True):
+            dy = grad.to(weight.dtype)
+            if ctx.needs_input_grad[0]:
+                dx = dy @ weight if dx is None else dx.addmm_(dy, weight)
+            weight_grads.append(weight_grad(weight, partial(accumulate_outer, dy=dy, x=x)))
+        return dx, None, *weight_grads
