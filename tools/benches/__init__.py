@@ -1,0 +1,1 @@
+"""Kernel benchmarks. Each module but `harness` has `def cases() -> Iterator[Case]`."""
