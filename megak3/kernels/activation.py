@@ -25,3 +25,10 @@ def glu_reference(hidden: Tensor, activation: Activation, row_weights: Tensor | 
     gate, up = hidden.to(wide(hidden.dtype)).chunk(2, dim=-1)
     out = capped(gate, activation.gate_cap) * gate.sigmoid() * capped(up, activation.up_cap)
     return (out if row_weights is None else out * row_weights[:, None]).to(hidden.dtype)
+
+
+def glu(hidden: Tensor, activation: Activation) -> Tensor:
+    """[tokens, 2 × width], the gate's columns first, to [tokens, width]."""
+    if hidden.ndim != 2 or hidden.shape[1] % 2:
+        raise ValueError(f"hidden has shape {tuple(hidden.shape)}; expected [tokens, 2 × width]")
+    return glu_reference(hidden, activation)

@@ -1,0 +1,56 @@
+"""Attention Residuals: a softmax mix of earlier blocks' outputs, and the RMS norm that follows it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from megak3.kernels.backend import wide
+from megak3.kernels.norm import rms_norm, rms_norm_reference
+
+__all__ = ["accumulate_grad_in_place", "attn_res", "attn_res_reference"]
+
+
+def accumulate_grad_in_place(leaf: Tensor) -> Tensor:
+    """Let the fused backward add straight into `leaf.grad` once that exists, which saves a pass over it.
+
+    Hooks on the leaf and `torch.autograd.grad` miss what is added this way: read `leaf.grad`.
+    """
+    if not leaf.is_leaf:
+        raise ValueError("only a leaf has a .grad to add into; detach() the tensor first")
+    vars(leaf)["accumulates_in_place"] = True
+    return leaf
+
+
+def attn_res_reference(
+    sources: Sequence[Tensor], query: Tensor, key_weight: Tensor, norm_weight: Tensor, eps: float
+) -> Tensor:
+    dtype = wide(sources[0].dtype)
+    stacked = torch.stack(list(sources)).to(dtype)
+    scores = stacked @ (query.to(dtype) * key_weight.to(dtype)) * (stacked.square().mean(-1) + eps).rsqrt()
+    mix = (scores.softmax(0)[..., None] * stacked).sum(0)
+    return rms_norm_reference(mix, norm_weight, eps).to(sources[0].dtype)
+
+
+def attn_res(
+    sources: Sequence[Tensor], query: Tensor, key_weight: Tensor, norm_weight: Tensor, eps: float
+) -> Tensor:
+    """rms(Σ softmax(query · rms(source; key_weight)) × source; norm_weight), per token.
+
+    sources: each [tokens, width]. The rest: [width]. With one source, query and key_weight get no gradient.
+    """
+    if not sources or any(
+        s.ndim != 2 or (s.shape, s.dtype) != (sources[0].shape, sources[0].dtype) for s in sources
+    ):
+        found = [(tuple(s.shape), s.dtype) for s in sources]
+        raise ValueError(
+            f"sources must be one or more [tokens, width] tensors of one shape and dtype, not {found}"
+        )
+    for name, vector in [("query", query), ("key_weight", key_weight), ("norm_weight", norm_weight)]:
+        if vector.shape != sources[0].shape[1:]:
+            raise ValueError(
+                f"{name} has shape {tuple(vector.shape)}; expected {tuple(sources[0].shape[1:])}"
+            )
+    if len(sources) == 1:
+        return rms_norm(sources[0], norm_weight, eps)
+    return attn_res_reference(sources, query, key_weight, norm_weight, eps)

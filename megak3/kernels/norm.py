@@ -1,0 +1,52 @@
+"""RMS norms and output gates. Each computes in float32 and rounds once."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from megak3.kernels.backend import wide
+
+__all__ = [
+    "gated_norm",
+    "gated_norm_reference",
+    "rms_norm",
+    "rms_norm_reference",
+    "sigmoid_gate",
+    "sigmoid_gate_reference",
+]
+
+
+def rms_norm_reference(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    dtype = wide(x.dtype)
+    return F.rms_norm(x.to(dtype), weight.shape, weight.to(dtype), eps).to(x.dtype)
+
+
+def sigmoid_gate_reference(x: Tensor, gate: Tensor) -> Tensor:
+    return (x * gate.to(wide(x.dtype)).sigmoid()).to(x.dtype)
+
+
+def gated_norm_reference(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return sigmoid_gate_reference(rms_norm_reference(x.to(wide(x.dtype)), weight, eps), gate).to(x.dtype)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """x: [tokens, width], read in place if it is a column slice of a wider tensor. weight: [width]."""
+    _check("weight", weight, x.shape[-1:])
+    return rms_norm_reference(x, weight, eps)
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    """x × sigmoid(gate). Both are [tokens, ...]."""
+    _check("gate", gate, x.shape)
+    return sigmoid_gate_reference(x, gate)
+
+
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Each head's RMS norm × sigmoid(gate). x, gate: [tokens, heads, width]. weight: [width]."""
+    _check("gate", gate, x.shape)
+    _check("weight", weight, x.shape[-1:])
+    return gated_norm_reference(x, gate, weight, eps)
+
+
+def _check(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected {tuple(shape)}")

@@ -1,0 +1,34 @@
+"""Block-wise FP8, for activations that wait for backward."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+__all__ = ["BLOCK", "from_fp8_blocks", "to_fp8_blocks"]
+
+BLOCK = 128
+LARGEST = 448.0  # of e4m3
+SMALLEST_SCALE = 1e-30  # keeps a block of zeros from dividing by zero
+
+
+def to_fp8_blocks(x: Tensor) -> tuple[Tensor, Tensor]:
+    """e4m3 data of x's shape, and a float32 scale for each BLOCK values of the flattened tensor."""
+    blocks = _blocks(x)
+    scales = (blocks.abs().amax(1) / LARGEST).clamp_min(SMALLEST_SCALE)
+    return _unblock(blocks / scales[:, None], x.shape, torch.float8_e4m3fn), scales
+
+
+def from_fp8_blocks(data: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    if scales.shape != (-(-data.numel() // BLOCK),):
+        raise ValueError(
+            f"scales has shape {tuple(scales.shape)}; expected one per {BLOCK} of {data.numel()} values"
+        )
+    return _unblock(_blocks(data) * scales[:, None], data.shape, dtype)
+
+
+def _blocks(x: Tensor) -> Tensor:
+    return F.pad(x.detach().flatten().float(), (0, -x.numel() % BLOCK)).view(-1, BLOCK)
+
+
+def _unblock(blocks: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    return blocks.flatten()[: shape.numel()].to(dtype).view(shape)

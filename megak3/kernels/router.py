@@ -1,0 +1,63 @@
+"""Chooses each token's experts, and counts what Quantile Balancing needs."""
+
+import torch
+from torch import Tensor
+
+__all__ = ["BINS", "histogram_range", "route", "route_reference"]
+
+BINS = 1000
+
+
+def histogram_range(bias: Tensor) -> tuple[Tensor, Tensor]:
+    """The lower edge of the first bin and the upper edge of the last."""
+    return bias.min() - 1, bias.max() + 1
+
+
+def route_reference(
+    logits: Tensor, bias: Tensor, top_k: int, renormalize: bool, scale: float, histogram: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    scores = logits.sigmoid()
+    with torch.no_grad():
+        ranked, order = (scores + bias).sort(dim=1, descending=True, stable=True)
+        if histogram is not None:
+            low, high = histogram_range(bias.to(scores.dtype))
+            position = (ranked[:, top_k, None] - scores - low) * (BINS / (high - low))
+            bins = position.nan_to_num().clamp(0, BINS - 1).long().T
+            histogram.scatter_add_(1, bins, histogram.new_ones(()).expand_as(bins))
+    ids = order[:, :top_k]
+    weights = scores.gather(1, ids)
+    if renormalize:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    return ids.int().contiguous(), weights * scale
+
+
+def route(
+    logits: Tensor,
+    bias: Tensor,
+    top_k: int,
+    *,
+    renormalize: bool = True,
+    scale: float = 1.0,
+    histogram: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The `top_k` largest of sigmoid(logits) + bias, ties to the lowest index: int32 ids and their weights.
+
+    logits: [tokens, experts]. bias: [experts]; it only chooses, and is no part of the weights.
+    histogram: integer [experts, BINS]. Each token adds, for each expert, one count of the bias at which that
+    expert would just be chosen: the token's best rejected entry minus the expert's score.
+    """
+    if logits.ndim != 2 or bias.shape != logits.shape[1:]:
+        raise ValueError(
+            f"logits {tuple(logits.shape)} and bias {tuple(bias.shape)} must be [tokens, experts] and [experts]"
+        )
+    experts = len(bias)
+    if not 1 <= top_k <= experts:
+        raise ValueError(f"top_k={top_k} must be between 1 and the {experts} experts")
+    if histogram is not None and (histogram.shape != (experts, BINS) or histogram.is_floating_point()):
+        raise ValueError(
+            f"histogram is {histogram.dtype} {tuple(histogram.shape)}; expected integers, {(experts, BINS)}"
+        )
+    if top_k == experts:  # nothing is rejected
+        histogram = None
+    renormalize = renormalize and top_k > 1
+    return route_reference(logits, bias, top_k, renormalize, scale, histogram)
