@@ -1,0 +1,65 @@
+"""Sizes of the layers. The defaults are the released Kimi K3's."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from megak3.errors import ConfigError
+
+
+def require_positive(config: Any, prefix: str, *, may_be_zero: tuple[str, ...] = ()) -> None:
+    """Check every integer field of a config."""
+    for field in fields(config):
+        value, least = getattr(config, field.name), int(field.name not in may_be_zero)
+        if type(value) is int and value < least:
+            raise ConfigError(f"{prefix}{field.name}={value} must be at least {least}")
+
+
+@dataclass(frozen=True)
+class KDAConfig:
+    num_heads: int = 96
+    head_dim: int = 128
+    conv_taps: int = 4
+    gate_lower_bound: float | None = -5.0
+    """The least log-decay per token. None gives the unbounded softplus gate, which has no fused kernel."""
+    full_rank_gate: bool = True
+
+    def __post_init__(self) -> None:
+        require_positive(self, "model.kda.")
+        if self.gate_lower_bound is not None and not self.gate_lower_bound < 0:
+            raise ConfigError(f"model.kda.gate_lower_bound={self.gate_lower_bound} must be negative")
+
+
+@dataclass(frozen=True)
+class MLAConfig:
+    num_heads: int = 96
+    q_rank: int | None = 1536
+    """None projects queries directly."""
+    kv_rank: int = 512
+    key_dim: int = 128
+    shared_key_dim: int = 64
+    """Key channels common to all heads (`qk_rope_head_dim`, though nothing is rotated)."""
+    value_dim: int = 128
+    output_gate: bool = True
+    wide_output: bool = False
+    """Keep the attention output in float32 for backward."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "model.mla.", may_be_zero=("shared_key_dim",))
+
+
+@dataclass(frozen=True)
+class MoEConfig:
+    num_experts: int = 896
+    top_k: int = 16
+    expert_width: int = 3072
+    num_shared: int = 2
+    latent_size: int | None = 3584
+    """The width at which routed experts work. None is the hidden size, with no projections."""
+    latent_norm: bool = True
+    renormalize: bool = True
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_positive(self, "model.moe.", may_be_zero=("num_shared",))
+        if self.top_k > self.num_experts:
+            raise ConfigError(f"model.moe.top_k={self.top_k} exceeds model.moe.num_experts={self.num_experts}")

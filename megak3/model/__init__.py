@@ -1,0 +1,1 @@
+"""K3, composed from the layers."""

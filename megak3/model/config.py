@@ -1,0 +1,93 @@
+"""The model's config, and the named sizes."""
+
+from dataclasses import dataclass, field
+
+from megak3.errors import ConfigError
+from megak3.kernels.activation import Activation
+from megak3.layers.config import KDAConfig, MLAConfig, MoEConfig, require_positive
+
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+@dataclass(frozen=True)
+class K3Config:
+    """The defaults are the released Kimi K3's, token ids aside."""
+
+    vocab_size: int = 163840
+    hidden_size: int = 7168
+    num_layers: int = 93
+    mla_layers: tuple[int, ...] | None = None
+    """Which layers, counted from 0, use MLA and not KDA. None: every fourth, and the last."""
+    num_dense_layers: int = 1
+    moe_every: int = 1
+    dense_width: int = 33792
+    attn_res_block: int | None = 12
+    """Layers per Attention Residuals block. None gives ordinary residuals."""
+    kda: KDAConfig = field(default_factory=KDAConfig)
+    mla: MLAConfig = field(default_factory=MLAConfig)
+    moe: MoEConfig = field(default_factory=MoEConfig)
+    activation: Activation = field(default_factory=Activation)
+    norm_eps: float = 1e-5
+    init_std: float = 0.02
+    max_positions: int = 1048576
+    """Only written to exports: the model itself has no positions."""
+    bos_token_id: int | None = None
+    eos_token_id: int | None = None
+    pad_token_id: int | None = None
+    """Its embedding gets no gradient."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "model.", may_be_zero=("num_dense_layers", *_TOKEN_IDS))
+        if any(not 0 <= index < self.num_layers for index in self.mla_layers or ()):
+            raise ConfigError(f"model.mla_layers={self.mla_layers} must lie in 0 to {self.num_layers - 1}")
+
+    def is_mla(self, index: int) -> bool:
+        if self.mla_layers is None:
+            return index % 4 == 3 or index == self.num_layers - 1
+        return index in self.mla_layers
+
+    def is_moe(self, index: int) -> bool:
+        return index >= self.num_dense_layers and index % self.moe_every == 0
+
+
+BYTE_VOCABULARY = 288  # 256 bytes and 32 special tokens
+
+K3 = K3Config(bos_token_id=163584, eos_token_id=163586, pad_token_id=163839)
+
+# One block at K3's width, with the experts that one of 32 expert-parallel ranks holds.
+K3_SLICE = K3Config(
+    vocab_size=16384, num_layers=4, num_dense_layers=0, attn_res_block=2, moe=MoEConfig(num_experts=28)
+)
+
+K3_3B = K3Config(
+    vocab_size=32768,
+    hidden_size=2048,
+    num_layers=13,
+    dense_width=8192,
+    attn_res_block=2,
+    kda=KDAConfig(num_heads=16),
+    mla=MLAConfig(num_heads=16, q_rank=512, kv_rank=256),
+    moe=MoEConfig(num_experts=96, top_k=8, expert_width=768, latent_size=1024),
+)
+
+K3_SMALL = K3Config(
+    vocab_size=BYTE_VOCABULARY,
+    hidden_size=1024,
+    num_layers=9,
+    dense_width=4096,
+    attn_res_block=3,
+    kda=KDAConfig(num_heads=8),
+    mla=MLAConfig(num_heads=8, q_rank=256, kv_rank=256),
+    moe=MoEConfig(num_experts=32, top_k=4, expert_width=512, latent_size=512),
+)
+
+K3_TINY = K3Config(
+    vocab_size=BYTE_VOCABULARY,
+    hidden_size=96,
+    num_layers=9,
+    dense_width=192,
+    attn_res_block=3,
+    kda=KDAConfig(num_heads=4, head_dim=16),
+    mla=MLAConfig(num_heads=4, q_rank=48, kv_rank=32, key_dim=16, shared_key_dim=8, value_dim=16),
+    moe=MoEConfig(num_experts=16, top_k=2, expert_width=32, latent_size=64),
+)

@@ -1,0 +1,61 @@
+"""Differentiable collectives along dimension 0.
+
+Every rank's loss is a share of the total, so each backward is the exact transpose of its forward.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megak3.parallel.group import Group
+
+Collective = Callable[[Tensor, Group], Tensor]
+
+
+def all_gather(x: Tensor, group: Group) -> Tensor:
+    return x if group.size == 1 else _Transposed.apply(x, group, _all_gather, _reduce_scatter)
+
+
+def reduce_scatter(x: Tensor, group: Group) -> Tensor:
+    return x if group.size == 1 else _Transposed.apply(x, group, _reduce_scatter, _all_gather)
+
+
+def all_to_all(x: Tensor, group: Group) -> Tensor:
+    return x if group.size == 1 else _Transposed.apply(x, group, _all_to_all, _all_to_all)
+
+
+def own_share(x: Tensor, group: Group) -> Tensor:
+    """This rank's rows of a tensor that every rank holds whole."""
+    rows = len(x) // group.size
+    return x if group.size == 1 else x[group.index * rows : (group.index + 1) * rows]
+
+
+class _Transposed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group, collective: Collective, transpose: Collective) -> Tensor:
+        ctx.group, ctx.transpose = group, transpose
+        return collective(x.contiguous(), group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.transpose(grad.contiguous(), ctx.group), None, None, None
+
+
+def _all_gather(x: Tensor, group: Group) -> Tensor:
+    whole = x.new_empty(len(x) * group.size, *x.shape[1:])
+    group.all_gather(whole, x).wait()
+    return whole
+
+
+def _reduce_scatter(x: Tensor, group: Group) -> Tensor:
+    part = x.new_empty(len(x) // group.size, *x.shape[1:])
+    group.reduce_scatter(part, x).wait()
+    return part
+
+
+def _all_to_all(x: Tensor, group: Group) -> Tensor:
+    out = torch.empty_like(x)
+    group.all_to_all(out, x).wait()
+    return out

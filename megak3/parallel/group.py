@@ -1,0 +1,108 @@
+"""A set of ranks. Every byte that training sends goes through here, and is counted."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import torch.distributed as dist
+from torch import Tensor
+
+Message = tuple[int, Tensor]  # the peer's global rank, and a contiguous tensor
+
+_REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+
+
+class Meter:
+    """What one rank has sent, by axis. A profiler overrides `span` to time the parts of a step."""
+
+    def __init__(self) -> None:
+        self.sent: Counter[str] = Counter()
+
+    def span(self, category: str, name: str) -> AbstractContextManager[object]:
+        return nullcontext()
+
+
+@dataclass
+class Pending:
+    """Communication in flight. It keeps its tensors alive until it has been waited for."""
+
+    group: "Group | None" = None
+    works: Sequence[Any] = ()
+    tensors: object = None
+
+    def wait(self) -> None:
+        if self.group and self.works:
+            with self.group.meter.span("wait", self.group.axis):
+                for work in self.works:
+                    work.wait()
+        self.works, self.tensors = (), None
+
+
+@dataclass(frozen=True)
+class Group:
+    """Operations start at once and return a `Pending`. Bytes are counted as a ring would send them."""
+
+    axis: str
+    ranks: tuple[int, ...]
+    """Global ranks, ascending."""
+    index: int
+    """This rank's position in `ranks`."""
+    meter: Meter = field(default_factory=Meter, compare=False)
+    handle: Any = field(default=None, compare=False)
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    @property
+    def rank(self) -> int:
+        return self.ranks[self.index]
+
+    def counted_as(self, axis: str) -> "Group":
+        return replace(self, axis=axis)
+
+    def all_reduce(self, x: Tensor, op: Literal["sum", "max", "min"] = "sum") -> Pending:
+        if self.size == 1:
+            return Pending()
+        sent = 2 * x.nbytes * (self.size - 1) // self.size
+        return self._start(sent, dist.all_reduce, x, _REDUCTIONS[op])
+
+    def all_gather(self, whole: Tensor, part: Tensor) -> Pending:
+        """Concatenate along dimension 0. `part` may be this rank's slice of `whole`."""
+        if self.size == 1:
+            return _copy(whole, part)
+        return self._start(part.nbytes * (self.size - 1), dist.all_gather_into_tensor, whole, part)
+
+    def reduce_scatter(self, part: Tensor, whole: Tensor) -> Pending:
+        """Sum, and split along dimension 0. `part` may be this rank's slice of `whole`."""
+        if self.size == 1:
+            return _copy(part, whole)
+        return self._start(part.nbytes * (self.size - 1), dist.reduce_scatter_tensor, part, whole)
+
+    def all_to_all(
+        self, out: Tensor, x: Tensor, out_rows: list[int] | None = None, rows: list[int] | None = None
+    ) -> Pending:
+        """Send `rows[i]` rows of `x` to member i and receive `out_rows[i]`; equal shares by default."""
+        if self.size == 1:
+            return _copy(out, x)
+        kept = rows[self.index] if rows else len(x) // self.size
+        return self._start(x[kept:].nbytes, dist.all_to_all_single, out, x, out_rows, rows)
+
+    def exchange(self, sends: Sequence[Message] = (), receives: Sequence[Message] = ()) -> Pending:
+        """Point-to-point transfers, started together. Between two ranks they pair by order alone."""
+        ops = [dist.P2POp(dist.isend, x, peer, self.handle) for peer, x in sends]
+        ops += [dist.P2POp(dist.irecv, x, peer, self.handle) for peer, x in receives]
+        self.meter.sent[self.axis] += sum(x.nbytes for _, x in sends)
+        return Pending(self, dist.batch_isend_irecv(ops), ops) if ops else Pending()
+
+    def _start(self, sent: int, collective: Any, *args: object) -> Pending:
+        self.meter.sent[self.axis] += sent
+        return Pending(self, [collective(*args, group=self.handle, async_op=True)], args)
+
+
+def _copy(out: Tensor, x: Tensor) -> Pending:
+    if out.data_ptr() != x.data_ptr():
+        out.copy_(x)
+    return Pending()

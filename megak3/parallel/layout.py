@@ -1,0 +1,52 @@
+"""How a job's ranks are divided among the axes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from megak3.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Layout:
+    """World size = pp × dp × cp × tp, and dp is what is left. Expert groups are cut from dp × cp × tp."""
+
+    pp: int = 1
+    """Pipeline ranks."""
+    vp: int = 1
+    """Virtual stages on each pipeline rank; above 1, the schedule is interleaved."""
+    tp: int = 1
+    """Tensor-parallel ranks, always with sequence parallelism."""
+    cp: int = 1
+    """Context-parallel ranks."""
+    ep: int = 1
+    """Expert-parallel ranks."""
+    zero: Literal[1, 2] = 1
+    """1 shards master weights and optimizer state; 2 also shards gradients."""
+    schedule: Literal["1f1b", "deferred"] = "1f1b"
+    """`deferred` puts off weight gradients to fill the pipeline's bubbles."""
+    dispatch: Literal["balanced", "symmetric", "all-to-all"] = "balanced"
+    """Balanced experts over collectives or over symmetric memory (one NVLink domain), or plain all-to-all."""
+
+    def __post_init__(self) -> None:
+        for axis in ("pp", "vp", "tp", "cp", "ep"):
+            if getattr(self, axis) < 1:
+                raise ConfigError(f"layout.{axis}={getattr(self, axis)} must be at least 1")
+
+    def dp(self, world_size: int) -> int:
+        return world_size // (self.pp * self.cp * self.tp)
+
+    def problems(self, world_size: int) -> list[str]:
+        """Why `world_size` ranks cannot be arranged this way, whatever the model."""
+        replica, stage = self.pp * self.cp * self.tp, world_size // self.pp
+        if world_size % replica:
+            product = f"layout.pp × cp × tp = {self.pp} × {self.cp} × {self.tp} = {replica}"
+            return [f"{product} must divide the number of ranks, {world_size}"]
+        if stage % self.ep:
+            return [f"layout.ep={self.ep} must divide the {stage} ranks of a pipeline stage (dp × cp × tp)"]
+        return []
+
+    def flags(self) -> str:
+        """The command-line flags that select this layout."""
+        default = Layout()
+        changed = {name: value for name, value in vars(self).items() if value != getattr(default, name)}
+        return " ".join(f"--layout.{name} {value}" for name, value in changed.items())

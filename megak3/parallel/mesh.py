@@ -1,0 +1,70 @@
+"""One rank's groups on every axis."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from megak3.errors import ConfigError
+from megak3.parallel.group import Group, Meter
+from megak3.parallel.layout import Layout
+
+T = TypeVar("T")
+
+
+class Mesh:
+    """Ranks form a [pp, dp, cp, tp] grid, and experts see the same grid as [pp, expert copies, ep].
+
+    With `connect`, every rank must call this together. Without, the groups only describe the layout,
+    which is enough to build a model on the meta device or to run in one process.
+    """
+
+    def __init__(
+        self,
+        layout: Layout | None = None,
+        world_size: int = 1,
+        rank: int = 0,
+        *,
+        device: torch.device | str = "cpu",
+        connect: bool = False,
+        meter: Meter | None = None,
+    ) -> None:
+        self.layout = layout = layout or Layout()
+        if problems := layout.problems(world_size):
+            raise ConfigError("; ".join(problems))
+        self.rank, self.device, self.meter = rank, torch.device(device), meter or Meter()
+        self._connect = connect
+        self._shared: dict[Hashable, Any] = {}
+        dense = np.arange(world_size).reshape(layout.pp, -1, layout.cp, layout.tp)
+        sparse = dense.reshape(layout.pp, -1, layout.ep)
+
+        self.world = self._group("world", dense, 0, 1, 2, 3)
+        self.pp = self._group("pp", dense, 0)
+        self.dp = self._group("dp", dense, 1)
+        self.cp = self._group("cp", dense, 2)
+        self.tp = self._group("tp", dense, 3)
+        self.ep = self._group("ep", sparse, 2)
+        self.stage = self._group("dp", dense, 1, 2, 3)  # all ranks that hold the same layers
+        self.dp_cp = self._group("dp", dense, 1, 2)  # the copies of a tensor-parallel slice
+        self.expert_copies = self._group("dp", sparse, 1)
+        self.sequence = self._group("cp" if layout.cp > 1 else "tp", dense, 2, 3)  # share one micro-batch
+        self.single = Group("none", (rank,), 0, self.meter)
+
+    def shared(self, key: Hashable, build: Callable[[], T]) -> T:
+        """`build()`, made once for all the layers on this rank: spare expert slots, for instance."""
+        if key not in self._shared:
+            self._shared[key] = build()
+        return self._shared[key]
+
+    def _group(self, axis: str, grid: np.ndarray, *dims: int) -> Group:
+        size = int(np.prod([grid.shape[dim] for dim in dims]))
+        rows = np.moveaxis(grid, dims, range(-len(dims), 0)).reshape(-1, size)
+        row, index = np.argwhere(rows == self.rank)[0]
+        handle = None
+        if self._connect and size > 1:
+            handle, _ = dist.new_subgroups_by_enumeration(rows.tolist())
+            # NCCL forms a communicator on first use, and needs every member there.
+            dist.all_reduce(torch.zeros(1, device=self.device), group=handle)
+        return Group(axis, tuple(rows[row].tolist()), int(index), self.meter, handle)
