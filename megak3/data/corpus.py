@@ -1,0 +1,171 @@
+"""Token files in Megatron's indexed format: PREFIX.bin holds the tokens, PREFIX.idx says where they divide.
+
+The index is a header, then each sequence's length (int32) and byte offset (int64), then the marks (int64):
+the sequences at which documents start.
+"""
+
+import mmap
+import os
+import shutil
+import struct
+import tempfile
+import zlib
+from bisect import bisect_left, bisect_right
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from megak3.errors import DataError
+
+_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, marks
+_MAGIC, _VERSION = b"MMIDIDX\0\0", 1
+_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_BLOCK = 1 << 20  # elements handled at a time, which bounds memory
+_AGAIN = "copy the file again, or rerun `megak3 prepare`"
+
+
+def _map(path: Path) -> mmap.mmap | bytes:
+    try:
+        with path.open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
+    except OSError as error:
+        raise DataError(
+            f"{path}: {error.strerror}; `megak3 prepare FILES --tokenizer T --out PREFIX` writes token files"
+        ) from error
+
+
+class Corpus:
+    """One pair of token files, memory-mapped. Opening reads no more of a large corpus than of a small one."""
+
+    def __init__(self, prefix: str | Path) -> None:
+        self.prefix = str(prefix)
+        if self.prefix.endswith((".bin", ".idx")) and not Path(f"{prefix}.idx").exists():
+            self.prefix = self.prefix[:-4]
+        index_path, data_path = Path(f"{self.prefix}.idx"), Path(f"{self.prefix}.bin")
+        index, data = _map(index_path), _map(data_path)
+
+        if len(index) < _HEADER.size or index[: len(_MAGIC)] != _MAGIC:
+            raise DataError(f"{index_path} is truncated, or is not a Megatron token index; {_AGAIN}")
+        _, version, code, sequences, marks = _HEADER.unpack_from(index)
+        if version != _VERSION or code not in _DTYPES:
+            raise DataError(
+                f"{index_path} has version {version} and dtype code {code}; "
+                f"only version {_VERSION} with integer tokens (codes {list(_DTYPES)}) can be read"
+            )
+        if len(index) < (size := _HEADER.size + 12 * sequences + 8 * marks):
+            raise DataError(f"{index_path} is truncated: it has {len(index):,} of {size:,} bytes; {_AGAIN}")
+        self._lengths = np.frombuffer(index, "<i4", sequences, _HEADER.size)
+        self._offsets = np.frombuffer(index, "<i8", sequences, _HEADER.size + 4 * sequences)
+        self._marks = np.frombuffer(index, "<i8", marks, _HEADER.size + 12 * sequences)
+
+        dtype = np.dtype(_DTYPES[code])
+        size = int(self._offsets[-1]) + int(self._lengths[-1]) * dtype.itemsize if sequences else 0
+        if len(data) != size:
+            cause = "is truncated" if len(data) < size else "does not belong to its index"
+            raise DataError(f"{data_path} {cause}: it has {len(data):,} bytes, not {size:,}; {_AGAIN}")
+        if not size:
+            raise DataError(f"{data_path} holds no tokens; {_AGAIN}")
+        if self._offsets[0] or not marks or self._marks[0] or self._marks[-1] > sequences:
+            raise self._damaged()
+        self.tokens = np.frombuffer(data, dtype, size // dtype.itemsize)
+        self.documents = marks - 1
+        saved = Path(f"{self.prefix}.tokenizer")
+        self.tokenizer_dir = saved if saved.is_dir() else None
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def fingerprint(self) -> dict[str, int]:
+        """Tells corpora apart by their sizes and both their ends, wherever the files lie."""
+        ends = self.tokens[:4096].tobytes() + self.tokens[-4096:].tobytes()
+        return {"tokens": len(self), "documents": self.documents, "crc": zlib.crc32(ends)}
+
+    def read(self, start: int, stop: int, vocab_size: int) -> np.ndarray:
+        """Tokens [start, stop), which must all lie in the vocabulary."""
+        tokens = self.tokens[start:stop]
+        if int(tokens.min()) < 0 or int(tokens.max()) >= vocab_size:
+            at = int(np.argmax((tokens < 0) | (tokens.astype(np.int64) >= vocab_size)))
+            raise DataError(
+                f"{self.prefix}.bin: token {start + at:,} has id {tokens[at]}, outside the vocabulary of "
+                f"model.vocab_size={vocab_size}; prepare the text with the model's tokenizer, or enlarge it"
+            )
+        return tokens
+
+    def document_ends(self, start: int, stop: int) -> np.ndarray:
+        """The positions in (start, stop] that a document ends before, ascending."""
+        # The arrays are unaligned in the file, so np.searchsorted would copy them whole.
+        width = self.tokens.itemsize
+        first, last = bisect_right(self._offsets, start * width), bisect_right(self._offsets, stop * width)
+        marks = self._marks[bisect_left(self._marks, first) : bisect_left(self._marks, last)]
+        # The index is checked piece by piece, as it is used.
+        offsets = self._offsets[first - 1 : last + 1]
+        sizes = self._lengths[first - 1 :][: len(offsets) - 1].astype(np.int64) * width
+        if (np.diff(offsets) != sizes).any() or (sizes < 0).any() or (np.diff(marks) < 0).any():
+            raise self._damaged()
+        ends = offsets[marks - (first - 1)] // width
+        return np.unique(np.append(ends, stop) if stop == len(self) else ends)  # documents may be empty
+
+    def unigram_entropy(self) -> float:
+        """In nats per token: the loss of a model that knows only how often each token occurs."""
+        counts = np.zeros(int(self.tokens.max()) + 1, np.int64)
+        for start in range(0, len(self), _BLOCK):
+            counts += np.bincount(self.tokens[start : start + _BLOCK], minlength=len(counts))
+        shares = counts[counts > 0] / len(self)
+        return float(-(shares * np.log(shares)).sum())
+
+    def _damaged(self) -> DataError:
+        return DataError(f"{self.prefix}.idx is damaged: its lengths, offsets and marks disagree; {_AGAIN}")
+
+
+class CorpusWriter:
+    """Writes token files in constant memory. The index appears when the `with` block ends without error."""
+
+    def __init__(self, prefix: Path, vocab_size: int) -> None:
+        self._prefix = prefix
+        self._code = 8 if vocab_size <= 1 << 16 else 4
+        self._dtype = np.dtype(_DTYPES[self._code])
+        self.tokens = self.sequences = self.documents = 0
+
+    def __enter__(self) -> Self:
+        with ExitStack() as files:
+            self._data = files.enter_context(open(f"{self._prefix}.bin", "wb"))
+            self._lengths = files.enter_context(tempfile.TemporaryFile(dir=self._prefix.parent))
+            self._marks = files.enter_context(tempfile.TemporaryFile(dir=self._prefix.parent))
+            self._files = files.pop_all()
+        self._marks.write(struct.pack("<q", 0))
+        return self
+
+    def add(self, tokens: np.ndarray, lengths: np.ndarray, closes: np.ndarray) -> None:
+        """Append sequences that lie end to end in `tokens`. `closes` is true for those that end a document."""
+        marks = self.sequences + 1 + np.flatnonzero(closes)
+        self._data.write(tokens.astype(self._dtype).tobytes())
+        self._lengths.write(lengths.astype("<i4").tobytes())
+        self._marks.write(marks.astype("<i8").tobytes())
+        self.tokens += len(tokens)
+        self.sequences += len(lengths)
+        self.documents += len(marks)
+
+    def __exit__(self, error_type: Any, *_: Any) -> None:
+        with self._files:
+            if error_type is None:
+                self._write_index()
+
+    def _write_index(self) -> None:
+        with open(f"{self._prefix}.idx", "wb") as index:
+            index.write(_HEADER.pack(_MAGIC, _VERSION, self._code, self.sequences, self.documents + 1))
+            self._lengths.seek(0)
+            shutil.copyfileobj(self._lengths, index)
+            self._lengths.seek(0)
+            offset = 0
+            while block := self._lengths.read(_BLOCK):
+                sizes = np.frombuffer(block, "<i4").astype(np.int64) * self._dtype.itemsize
+                index.write((offset + sizes.cumsum() - sizes).astype("<i8").tobytes())
+                offset += int(sizes.sum())
+            self._marks.seek(0)
+            shutil.copyfileobj(self._marks, index)
+            for file in (self._data, index):
+                file.flush()
+                os.fsync(file.fileno())

@@ -1,0 +1,44 @@
+"""Sample order as arithmetic: nothing is stored, so any sample of any epoch costs the same."""
+
+from collections.abc import Sequence
+from hashlib import blake2b
+from itertools import accumulate
+
+
+def draw(*key: int) -> int:
+    """64 random bits that depend on the key alone, on every machine and library version."""
+    return int.from_bytes(blake2b(b"%d," * len(key) % key, digest_size=8).digest(), "little")
+
+
+def shuffled(index: int, size: int, key: int) -> int:
+    """Entry `index` of a random permutation of range(size).
+
+    A Feistel network permutes the next power of four, and is repeated until the result is in range.
+    """
+    half = ((size - 1).bit_length() + 1) // 2
+    while True:
+        left, right = divmod(index, 1 << half)
+        for turn in range(4):
+            left, right = right, left ^ draw(key, turn, right) % (1 << half)
+        index = left << half | right
+        if index < size:
+            return index
+
+
+class Interleaving:
+    """Deals samples to sources so that every stretch of them holds each source's share, nearly exactly."""
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        total = sum(weights)
+        self.parts = [max(1, round(weight / total * 10**12)) for weight in weights]
+        self._sums = [0, *accumulate(self.parts)]
+
+    def __getitem__(self, index: int) -> tuple[int, int]:
+        """The source of sample `index`, and how many earlier samples came from it."""
+        low, high = 0, len(self.parts)
+        while high - low > 1:  # halve the sources; of n samples, round(n * share) go to the first half
+            middle = (low + high) // 2
+            part, whole = self._sums[middle] - self._sums[low], self._sums[high] - self._sums[low]
+            before, after = ((n * part + whole // 2) // whole for n in (index, index + 1))
+            low, high, index = (low, middle, before) if after > before else (middle, high, index - before)
+        return low, index

@@ -1,0 +1,253 @@
+"""Text to token ids and back: by bytes, by a tokenizer.json, or by Kimi's tiktoken.model."""
+
+import base64
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megak3.errors import DataError
+
+_JSON, _TIKTOKEN, _CONFIG = "tokenizer.json", "tiktoken.model", "tokenizer_config.json"
+_FILES = (_TIKTOKEN, _JSON, _CONFIG, "special_tokens_map.json", "chat_template.jinja")
+_USUAL_EOS = ("[EOS]", "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[SEP]")
+_CHOICES = f"give `bytes`, a Hub name, a {_JSON}, a {_TIKTOKEN}, or a folder that holds one"
+
+_BYTE_SPECIALS = (
+    *("[BOS]", "[EOS]", "[PAD]", "<|end_of_msg|>", "<|open|>", "<|close|>", "<|sep|>"),
+    *("<|media_begin|>", "<|media_content|>", "<|media_end|>", "<|media_pad|>"),
+)
+# Kimi's special ids, counted from the end of the ordinary vocabulary.
+_KIMI_SPECIALS = {
+    **dict(enumerate(["[BOS]", "[EOS]", "<|end_of_msg|>", "<|open|>", "<|close|>", "<|sep|>"])),
+    **{6: "[start_header_id]", 7: "[end_header_id]", 9: "[EOT]", 65: "<osagent_mode>"},
+    **{18: "<|media_begin|>", 19: "<|media_content|>", 20: "<|media_end|>", 21: "<|media_pad|>"},
+    **{254: "[UNK]", 255: "[PAD]"},
+}
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LEAD, _CLITIC = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_KIMI_PATTERN = (
+    r"[\p{Han}]+"
+    f"|{_LEAD}{_UPPER}*{_LOWER}+{_CLITIC}|{_LEAD}{_UPPER}+{_LOWER}*{_CLITIC}"
+    r"|\p{N}{1,3}|[ ]?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_KIMI_MAX_TEXT, _KIMI_MAX_RUN = 400_000, 25_000  # characters
+
+
+class Tokenizer(ABC):
+    """Special ids come from `special` alone: their spellings in a text are encoded as ordinary text."""
+
+    vocab_size: int
+    eos_id: int
+    """The token that ends a document."""
+
+    def __init__(self, files: Mapping[str, bytes], specials: Mapping[str, int], eos: str | None) -> None:
+        self._files, self._specials = dict(files), specials
+        config = json.loads(files.get(_CONFIG, b"{}"))
+        named = eos or config.get("eos_token") or next((name for name in _USUAL_EOS if name in specials), "")
+        if not named:
+            raise DataError("it has no end-of-document token; choose one with `prepare --eos TOKEN`")
+        self.eos_id = self.special(named["content"] if isinstance(named, dict) else named)
+        if named != config.get("eos_token"):
+            plain = {"tokenizer_class": "PreTrainedTokenizerFast"} if _JSON in files else {}
+            self._files[_CONFIG] = json.dumps(plain | config | {"eos_token": named}, indent=2).encode()
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]: ...
+
+    @abstractmethod
+    def decode(self, ids: Iterable[int]) -> str:
+        """Special tokens are spelled out. Ids beyond the vocabulary, which a model may have, give nothing."""
+
+    def encode_array(self, text: str) -> np.ndarray:
+        return np.array(self.encode(text), np.int32)
+
+    def special(self, name: str) -> int:
+        if name not in self._specials:
+            raise DataError(f"the tokenizer has no special token {name}; it has {list(self._specials)[:12]}")
+        return self._specials[name]
+
+    def save(self, directory: str | Path) -> None:
+        """Write Hugging Face's tokenizer files, which `load_tokenizer` reads back."""
+        Path(directory).mkdir(parents=True, exist_ok=True)
+        for name, content in self._files.items():
+            Path(directory, name).write_bytes(content)
+
+
+def _special_ids(names: Mapping[int, str], first: int, count: int) -> dict[str, int]:
+    return {names.get(n, f"<|reserved_token_{first + n}|>"): first + n for n in range(count)}
+
+
+class ByteTokenizer(Tokenizer):
+    """UTF-8 bytes, then K3's special tokens."""
+
+    vocab_size = 288
+
+    def __init__(self, eos: str | None = None) -> None:
+        specials = _special_ids(dict(enumerate(_BYTE_SPECIALS)), 256, self.vocab_size - 256)
+        self._spellings = [bytes([byte]) for byte in range(256)] + [name.encode() for name in specials]
+        config = {"bos_token": "[BOS]", "pad_token": "[PAD]", "clean_up_tokenization_spaces": False}
+        super().__init__(
+            {_JSON: _byte_level_json(specials), _CONFIG: json.dumps(config).encode()}, specials, eos
+        )
+
+    def encode(self, text: str) -> list[int]:
+        return list(text.encode())
+
+    def encode_array(self, text: str) -> np.ndarray:
+        return np.frombuffer(text.encode(), np.uint8)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return b"".join(self._spellings[n] for n in ids if n < self.vocab_size).decode(errors="replace")
+
+
+def _byte_level_json(specials: Mapping[str, int]) -> bytes:
+    """A byte-level BPE with no merges. Its alphabet spells unprintable bytes as the characters from 256 on."""
+    hidden = [*range(33), *range(127, 161), 173]
+    vocab = {chr(256 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}
+    stage = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False) | {"special": True}
+    spec = {
+        "version": "1.0",
+        "added_tokens": [{"id": number, "content": name, **flags} for name, number in specials.items()],
+        "normalizer": None,
+        "pre_tokenizer": stage,
+        "post_processor": None,
+        "decoder": stage,
+        "model": {"type": "BPE", "vocab": vocab, "merges": []},
+    }
+    return json.dumps(spec, indent=2).encode()
+
+
+class JsonTokenizer(Tokenizer):
+    """Any tokenizer.json, with its padding, truncation and templates turned off."""
+
+    def __init__(self, files: Mapping[str, bytes], eos: str | None) -> None:
+        import tokenizers
+
+        spec = json.loads(files[_JSON]) | {"padding": None, "truncation": None}
+        backend: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        if hasattr(backend, "compile"):  # tokenizers 1.0; transformers 5 still asks for 0.x
+            backend = backend.compile()
+            self._encode = partial(backend.encode, add_special_tokens=False, encode_special_tokens=True)
+        else:
+            backend.encode_special_tokens = True
+            self._encode = partial(backend.encode, add_special_tokens=False)
+        self._backend = backend
+        self.vocab_size = max(backend.get_vocab().values()) + 1
+        added = {token.content: number for number, token in backend.get_added_tokens_decoder().items()}
+        super().__init__(files, added, eos)
+
+    def encode(self, text: str) -> list[int]:
+        return self._encode(text).ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._backend.decode([int(n) for n in ids if n < self.vocab_size], skip_special_tokens=False)
+
+
+class KimiTokenizer(Tokenizer):
+    """A tiktoken.model, with Kimi's split rules and its 256 special ids."""
+
+    def __init__(self, files: Mapping[str, bytes], eos: str | None) -> None:
+        import tiktoken
+
+        lines = [line.split() for line in files[_TIKTOKEN].splitlines() if line.strip()]
+        ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
+        if sorted(ranks.values()) != list(range(len(ranks))) or any(
+            bytes([b]) not in ranks for b in range(256)
+        ):
+            raise DataError("its ranks must count from 0 without gaps, and cover all 256 bytes")
+        specials = _special_ids(_KIMI_SPECIALS, len(ranks), 256)
+        self._backend = tiktoken.Encoding(
+            "kimi", pat_str=_KIMI_PATTERN, mergeable_ranks=ranks, special_tokens=specials
+        )
+        self.vocab_size = len(ranks) + len(specials)
+        super().__init__(files, specials, eos)
+
+    def encode(self, text: str) -> list[int]:
+        ids = []
+        for piece in _kimi_pieces(text):
+            ids += self._backend.encode_ordinary(piece)
+        return ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._backend.decode([int(n) for n in ids if n < self.vocab_size])
+
+
+def _kimi_pieces(text: str) -> Iterator[str]:
+    """Kimi cuts long texts, and long runs of whitespace or of anything else, before it merges bytes."""
+    long_run = rf"(?<!\s)\s{{{_KIMI_MAX_RUN + 1},}}|(?<!\S)\S{{{_KIMI_MAX_RUN + 1},}}"
+    for start in range(0, len(text), _KIMI_MAX_TEXT):
+        part = text[start : start + _KIMI_MAX_TEXT]
+        runs = re.finditer(long_run, part)
+        cuts = [cut for run in runs for cut in range(run.start() + _KIMI_MAX_RUN, run.end(), _KIMI_MAX_RUN)]
+        yield from (part[a:b] for a, b in pairwise([0, *cuts, len(part)]))
+
+
+def load_tokenizer(spec: str | Path, *, eos: str | None = None) -> Tokenizer:
+    """Open `bytes`, a Hub name, a tokenizer.json, a tiktoken.model, or a folder that holds one of those files.
+
+    `eos` names the special token that ends a document, in place of the tokenizer's own choice.
+    """
+    if spec == "bytes":
+        return ByteTokenizer(eos)
+    paths = _local_files(Path(spec)) if Path(spec).exists() else _hub_files(str(spec))
+    if _TIKTOKEN not in paths and _JSON not in paths:
+        raise DataError(f"tokenizer {spec} has neither a {_JSON} nor a {_TIKTOKEN}; {_CHOICES}")
+    try:
+        files = {name: path.read_text(encoding="utf-8-sig").encode() for name, path in paths.items()}
+        if _TIKTOKEN in files:
+            return KimiTokenizer(files, eos)
+        if files[_JSON] == ByteTokenizer()._files[_JSON]:
+            return ByteTokenizer(eos or json.loads(files.get(_CONFIG, b"{}")).get("eos_token"))
+        return JsonTokenizer(files, eos)
+    except DataError as error:
+        raise DataError(f"tokenizer {spec}: {error}") from error
+    except Exception as error:  # tokenizers 0.x raises plain Exception
+        raise DataError(f"tokenizer {spec} cannot be read ({error}); {_CHOICES}") from error
+
+
+def _local_files(path: Path) -> dict[str, Path]:
+    if path.is_dir():
+        return {name: path / name for name in _FILES if (path / name).is_file()}
+    kind = _JSON if path.suffix == ".json" else _TIKTOKEN
+    beside = _local_files(path.parent) if path.name == kind else {}
+    return {name: file for name, file in beside.items() if name not in (_JSON, _TIKTOKEN)} | {kind: path}
+
+
+def _hub_files(name: str) -> dict[str, Path]:
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) or name.endswith((".json", ".model", ".tokenizer")):
+        raise DataError(f"tokenizer {name} does not exist; {_CHOICES}")
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    paths: dict[str, Path] = {}
+    for file in _FILES:
+        try:
+            paths[file] = Path(hf_hub_download(name, file))
+        except Exception as error:  # the Hub client's HTTP errors share no base class across its versions
+            unreached = isinstance(error, LocalEntryNotFoundError) and file == _JSON and not paths
+            if unreached or not isinstance(error, EntryNotFoundError):
+                reason = str(error).strip().partition("\n")[0]
+                raise DataError(
+                    f"tokenizer {name} is no local path, and the Hub did not give it ({reason}); {_CHOICES}"
+                ) from error
+    return paths
+
+
+def same_vocabulary(first: Path, second: Path) -> bool:
+    """Whether two folders written by `Tokenizer.save` give text the same ids."""
+
+    def vocabulary(folder: Path) -> bytes | None:
+        paths = _local_files(folder)
+        path = paths.get(_TIKTOKEN) or paths.get(_JSON)
+        return path.read_bytes() if path else None
+
+    return vocabulary(first) == vocabulary(second)
