@@ -1,0 +1,122 @@
+"""Tensors as plain bytes, durable files, and directories that appear whole or not at all."""
+
+import errno
+import math
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megak3.errors import CheckpointError
+from megak3.parallel.sharding import Shape
+
+CHUNK = 1 << 24  # the most values read, checksummed or converted at a time
+PARTIAL = ".partial-"
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "U8": torch.uint8,
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_TOKENIZER_FILES = ("*token*", "vocab.*", "merges.txt", "chat_template.*", "encoding_k3.py")
+
+
+def row_chunks(shape: Shape) -> Iterator[tuple[int, int]]:
+    """Cut dimension 0 into (first, count) ranges of at most CHUNK values, or of one row."""
+    step = max(1, CHUNK // max(1, math.prod(shape[1:])))
+    return ((first, min(step, shape[0] - first)) for first in range(0, shape[0], step))
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.detach().reshape(-1).view(torch.uint8).numpy().data
+
+
+def read_tensor(path: Path, start: int, dtype: torch.dtype, shape: Shape) -> Tensor:
+    """Read, not mapped: a failing disk then raises an error and not SIGBUS."""
+    count = math.prod(shape) * dtype.itemsize
+    data = np.fromfile(path, np.uint8, count, offset=start)
+    if len(data) < count:
+        raise OSError(errno.EIO, "The file is cut short", str(path))
+    return torch.from_numpy(data).view(dtype).view(shape)
+
+
+@contextmanager
+def durable_file(path: Path) -> Iterator[BinaryIO]:
+    with open(path, "xb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_durably(path: Path, data: bytes) -> None:
+    with durable_file(path) as file:
+        file.write(data)
+
+
+def sync_directory(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def partial_path(path: Path) -> Path:
+    """A hidden sibling of `path`, new each time, so the last ranks of a dead job cannot write into ours."""
+    return path.with_name(f"{PARTIAL}{path.name}-{uuid.uuid4().hex[:8]}")
+
+
+def publish(partial: Path, path: Path) -> None:
+    sync_directory(partial)
+    partial.rename(path)
+    sync_directory(path.parent)
+
+
+def write_error(path: Path, error: OSError) -> CheckpointError:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return CheckpointError(f"cannot write {path}: the disk is full ({error.strerror}); free some space")
+    return CheckpointError(f"cannot write {path}: {error}")
+
+
+def require_vacant(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or path.is_mount() or any(path.iterdir())):
+        raise CheckpointError(f"{path} already exists and is never overwritten; name a new directory")
+
+
+@contextmanager
+def new_directory(path: Path, nbytes: int) -> Iterator[Path]:
+    """A directory to fill with about `nbytes`. It becomes `path` if the block ends well, else it goes."""
+    path = path.resolve()
+    require_vacant(path)
+    partial = partial_path(path)
+    try:
+        partial.mkdir(parents=True)
+        if (free := shutil.disk_usage(partial).free) < nbytes:
+            raise OSError(errno.ENOSPC, f"{nbytes / 1e9:,.1f} GB needed, {free / 1e9:,.1f} GB free")
+        yield partial
+        publish(partial, path)
+    except OSError as error:
+        raise write_error(path, error) from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def tokenizer_files(folder: Path | None) -> list[Path]:
+    """Every file of a tokenizer's own folder, or the tokenizer's share of a Hugging Face directory."""
+    if folder is None:
+        return []
+    patterns = _TOKENIZER_FILES if (folder / "config.json").exists() else ("*",)
+    files = (path for path in sorted(folder.iterdir()) if path.is_file() and not path.name.startswith("."))
+    return [path for path in files if any(fnmatch(path.name, pattern) for pattern in patterns)]

@@ -1,0 +1,199 @@
+"""Between `config.json` and `K3Config`."""
+
+import json
+import math
+from dataclasses import replace
+from typing import Any
+
+from megak3.errors import ConfigError
+from megak3.kernels.activation import Activation
+from megak3.kernels.mxfp4 import BLOCK
+from megak3.layers.config import KDAConfig, MLAConfig, MoEConfig
+from megak3.model.config import K3Config
+
+REQUIRED: Any = object()
+
+# By section of K3Config: field -> (key, allowed types, what Moonshot's code takes an absent key to mean).
+_FIELDS: dict[str, dict[str, tuple[str, Any, Any]]] = {
+    "": {
+        "vocab_size": ("vocab_size", int, REQUIRED),
+        "hidden_size": ("hidden_size", int, REQUIRED),
+        "num_layers": ("num_hidden_layers", int, REQUIRED),
+        "num_dense_layers": ("first_k_dense_replace", int, 0),
+        "moe_every": ("moe_layer_freq", int, 1),
+        "dense_width": ("intermediate_size", int, REQUIRED),
+        "attn_res_block": ("attn_res_block_size", int | None, None),
+        "norm_eps": ("rms_norm_eps", float, 1e-6),
+        "init_std": ("initializer_range", float, 0.02),
+        "max_positions": ("max_position_embeddings", int, 4096),
+        "bos_token_id": ("bos_token_id", int | None, None),
+        "eos_token_id": ("eos_token_id", int | None, None),
+        "pad_token_id": ("pad_token_id", int | None, None),
+    },
+    "kda": {
+        "num_heads": ("num_heads", int, REQUIRED),
+        "head_dim": ("head_dim", int, REQUIRED),
+        "conv_taps": ("short_conv_kernel_size", int, REQUIRED),
+        "gate_lower_bound": ("gate_lower_bound", float | None, None),
+        "full_rank_gate": ("use_full_rank_gate", bool, False),
+    },
+    "mla": {
+        "num_heads": ("num_attention_heads", int, REQUIRED),
+        "q_rank": ("q_lora_rank", int | None, None),
+        "kv_rank": ("kv_lora_rank", int, REQUIRED),
+        "key_dim": ("qk_nope_head_dim", int, REQUIRED),
+        "shared_key_dim": ("qk_rope_head_dim", int, REQUIRED),
+        "value_dim": ("v_head_dim", int, REQUIRED),
+        "output_gate": ("mla_use_output_gate", bool, False),
+    },
+    "moe": {
+        "num_experts": ("num_experts", int, REQUIRED),
+        "top_k": ("num_experts_per_token", int, REQUIRED),
+        "expert_width": ("moe_intermediate_size", int, REQUIRED),
+        "num_shared": ("num_shared_experts", int, 0),
+        "latent_size": ("routed_expert_hidden_size", int | None, None),
+        "latent_norm": ("latent_moe_use_norm", bool, False),
+        "renormalize": ("moe_renormalize", bool, True),
+        "scale": ("routed_scaling_factor", float, 1.0),
+    },
+    "activation": {
+        "gate_cap": ("activation_situ_beta", float, REQUIRED),
+        "up_cap": ("activation_situ_linear_beta", float | None, None),
+    },
+}
+
+# Keys of which we can represent one value only.
+_FIXED = {
+    "model_type": "kimi_linear",
+    "mla_use_nope": True,
+    "moe_router_activation_func": "sigmoid",
+    "num_expert_group": 1,
+    "num_nextn_predict_layers": 0,
+    "tie_word_embeddings": False,
+    "topk_group": 1,
+    "topk_method": "noaux_tc",
+}
+
+QUANTIZATION = {
+    "quant_method": "compressed-tensors",
+    "format": "mxfp4-pack-quantized",
+    "quantization_status": "compressed",
+    "global_compression_ratio": None,
+    "kv_cache_scheme": None,
+    "ignore": [
+        f"re:.*{pattern}.*"
+        for pattern in (
+            "self_attn",
+            "shared_experts",
+            r"mlp\.(gate|up|gate_up|down)_proj",
+            "lm_head",
+            "vision_tower",
+            "mm_projector",
+        )
+    ],
+    "config_groups": {
+        "group_0": {
+            "format": "mxfp4-pack-quantized",
+            "targets": ["Linear"],
+            "input_activations": None,
+            "output_activations": None,
+            "weights": {
+                "type": "float",
+                "num_bits": 4,
+                "symmetric": True,
+                "strategy": "group",
+                "group_size": BLOCK,
+                "scale_dtype": "torch.uint8",
+                "dynamic": False,
+                "observer": "minmax",
+                "observer_kwargs": {},
+                "actorder": None,
+                "block_structure": None,
+                "zp_dtype": None,
+            },
+        }
+    },
+}
+
+
+def config_from_hf(raw: dict[str, Any]) -> K3Config:
+    """The text model of either layout. What `K3Config` cannot represent is refused by its key."""
+    if raw.get("model_type") == "kimi_k3":
+        _require(raw, "tie_word_embeddings", False)
+        raw = _get(raw, "text_config", dict, REQUIRED)
+    for key, value in (_FIXED | {"rope_scaling": None, "attention_bias": False}).items():
+        _require(raw, key, value)
+    for key in ("model_type", "mla_use_nope"):
+        _get(raw, key, str | bool, REQUIRED)
+    for key in ("quant_method", "format"):
+        _require(_get(raw, "quantization_config", dict | None, None) or {}, key, QUANTIZATION[key])
+    linear = _get(raw, "linear_attn_config", dict, REQUIRED)
+
+    def read(section: str, source: dict[str, Any]) -> dict[str, Any]:
+        return {field: _get(source, *rule) for field, rule in _FIELDS[section].items()}
+
+    if (activation := _get(raw, "hidden_act", str, "silu")) not in ("situ", "silu"):
+        raise ConfigError(f'hidden_act is "{activation}"; megak3 supports "situ" and "silu"')
+    config = K3Config(
+        kda=KDAConfig(**read("kda", linear)),
+        mla=MLAConfig(**read("mla", raw)),
+        moe=MoEConfig(**read("moe", raw)),
+        activation=Activation(**read("activation", raw)) if activation == "situ" else Activation(None, None),
+        **read("", raw),
+    )
+    if raw.get("num_key_value_heads") is not None:
+        _require(raw, "num_key_value_heads", config.mla.num_heads)
+
+    mla, kda = (_get(linear, key, list, REQUIRED) for key in ("full_attn_layers", "kda_layers"))
+    if any(type(n) is not int for n in mla + kda) or sorted(mla + kda) != [*range(1, config.num_layers + 1)]:
+        raise ConfigError(
+            f"full_attn_layers and kda_layers must list each of 1 to num_hidden_layers={config.num_layers} once"
+        )
+    if sorted(mla) == _layer_lists(config)["full_attn_layers"]:
+        return config
+    return replace(config, mla_layers=tuple(sorted(n - 1 for n in mla)))
+
+
+def config_to_hf(config: K3Config) -> dict[str, Any]:
+    """Every key of the text model, since programs disagree on what an absent one means."""
+
+    def write(section: str) -> dict[str, Any]:
+        source = getattr(config, section) if section else config
+        return {key: getattr(source, field) for field, (key, *_) in _FIELDS[section].items()}
+
+    if config.activation.gate_cap is None and config.activation.up_cap is not None:
+        raise ConfigError("config.json cannot express model.activation.up_cap without gate_cap")
+    derived = {
+        "hidden_act": "silu" if config.activation.gate_cap is None else "situ",
+        "linear_attn_config": write("kda") | _layer_lists(config),
+        "num_key_value_heads": config.mla.num_heads,
+        "use_cache": True,
+        "use_grouped_topk": True,
+    }
+    return _FIXED | write("") | write("mla") | write("moe") | write("activation") | derived
+
+
+def _layer_lists(config: K3Config) -> dict[str, list[int]]:
+    numbers = range(1, config.num_layers + 1)  # these lists count from 1, and tensor names from 0
+    return {
+        "full_attn_layers": [n for n in numbers if config.is_mla(n - 1)],
+        "kda_layers": [n for n in numbers if not config.is_mla(n - 1)],
+    }
+
+
+def _get(source: dict[str, Any], key: str, kind: Any, default: Any) -> Any:
+    value = source.get(key, default)
+    if value is REQUIRED:
+        raise ConfigError(f"{key} is missing")
+    if type(value) is int and isinstance(0.0, kind):
+        value = float(value)
+    if type(value) not in getattr(kind, "__args__", (kind,)) or (
+        type(value) is float and not math.isfinite(value)
+    ):
+        raise ConfigError(f"{key} is {json.dumps(value)}; expected {getattr(kind, '__name__', kind)}")
+    return value
+
+
+def _require(source: dict[str, Any], key: str, value: object) -> None:
+    if source.get(key, value) != value:
+        raise ConfigError(f"{key} is {json.dumps(source[key])}; megak3 supports only {json.dumps(value)}")

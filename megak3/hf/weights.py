@@ -1,0 +1,193 @@
+"""One way to read weights, whether from a run directory, a checkpoint or a Hugging Face directory."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megak3.checkpoint.files import DTYPES, row_chunks, tokenizer_files
+from megak3.checkpoint.format import MANIFEST, Checkpoint, some
+from megak3.checkpoint.load import cut, read_checkpoint
+from megak3.checkpoint.run import checkpoints_in, newest_good
+from megak3.errors import CheckpointError, ConfigError
+from megak3.hf import names
+from megak3.hf.config import config_from_hf
+from megak3.hf.shards import Spec, Stored, find_tensors, read_json
+from megak3.kernels import mxfp4
+from megak3.model.config import K3Config
+from megak3.parallel.sharding import Part, Piece, Shape
+
+SCALES = "mxfp4_scale"  # the kind under which an import keeps its source's scales, to pack the same bytes
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How a Hugging Face directory stored its tensors, dtypes aside. An export repeats it."""
+
+    prefix: str
+    a_log_shape: Shape
+
+
+class Weights(ABC):
+    """Tensors go by their text-only names, with `A_log` unpadded and MXFP4 decoded."""
+
+    path: Path
+    config: K3Config
+    tokenizer_dir: Path | None
+    tensors: dict[str, Spec]
+    origin: Origin | None
+    """None for weights that come from training."""
+
+    def check(self, parts: Iterable[Part]) -> None:
+        """Refuse anything but exactly these tensors, in these shapes."""
+        shapes = {part.name: part.shape for part in parts}
+        problems = {
+            "missing": [name for name in shapes if name not in self.tensors],
+            "unused": [name for name in self.tensors if name not in shapes],
+            "wrong shape": [
+                f"{name} is {list(spec.shape)}, not {list(shapes[name])}"
+                for name, spec in self.tensors.items()
+                if spec.shape != shapes.get(name, spec.shape)
+            ],
+        }
+        if details := "".join(f"\n  {kind}: {some(found)}" for kind, found in problems.items() if found):
+            raise CheckpointError(f"the tensors in {self.path} do not match the model:{details}")
+
+    @abstractmethod
+    def read_into(self, pieces: Iterable[Piece]) -> None:
+        """Fill the pieces, converting dtype and device. No other rank takes part."""
+
+    @abstractmethod
+    def scales(self, part: Part) -> Tensor | None:
+        """The MXFP4 scales that this tensor came with, if any."""
+
+    def rows(self, part: Part, first: int, count: int, dtype: torch.dtype) -> Tensor:
+        data = torch.empty((count, *part.shape[1:]), dtype=dtype)
+        self.read_into([Piece(part, (first, *(0 for _ in part.shape[1:])), data)])
+        return data
+
+
+def open_weights(path: Path | str) -> Weights:
+    """Open a run directory (its newest good checkpoint), a checkpoint or a Hugging Face directory."""
+    path = Path(path)
+    if not path.is_dir():
+        raise CheckpointError(f"{path} is not a directory" if path.exists() else f"{path} does not exist")
+    if (path / MANIFEST).exists():
+        return CheckpointWeights(Checkpoint(path))
+    if checkpoints_in(path):
+        return CheckpointWeights(newest_good(path))
+    if (path / "config.json").exists():
+        return HFWeights(path)
+    raise CheckpointError(
+        f"{path} holds no weights: expected a run directory with a checkpoint, a checkpoint ({MANIFEST}) "
+        "or a Hugging Face directory (config.json)"
+    )
+
+
+class CheckpointWeights(Weights):
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.path, self.config, self.tokenizer_dir = (
+            checkpoint.path,
+            checkpoint.config,
+            checkpoint.tokenizer_dir,
+        )
+        index = checkpoint.index("weight")
+        self.tensors = {name: Spec(name, tuple(e.shape), DTYPES[e.dtype]) for name, e in index.items()}
+        origin = checkpoint.meta.get("hf_origin")
+        self.origin = Origin(origin["prefix"], tuple(origin["a_log_shape"])) if origin else None
+
+    def read_into(self, pieces: Iterable[Piece]) -> None:
+        read_checkpoint(self.checkpoint, {"weight": list(pieces)})
+
+    def scales(self, part: Part) -> Tensor | None:
+        if part.name not in self.checkpoint.index(SCALES):
+            return None
+        piece = scales_piece(part, "cpu")
+        read_checkpoint(self.checkpoint, {SCALES: [piece]})
+        return piece.data
+
+
+class HFWeights(Weights):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.config = config_from_hf(read_json(path / "config.json"))
+        except ConfigError as error:
+            raise ConfigError(f"{path / 'config.json'}: {error}") from error
+        self.tokenizer_dir = path if tokenizer_files(path) else None
+        self.tensors = {}
+        self._values: dict[str, Stored] = {}
+        self._scales: dict[str, Stored] = {}
+        stored = find_tensors(path)
+        prefix = names.TEXT_PREFIX if any(name.startswith(names.TEXT_PREFIX) for name in stored) else ""
+        a_log = next((stored[name].shape for name in stored if names.is_a_log(name)), ())
+        self.origin = Origin(prefix, a_log)
+        for name in [name.removesuffix("_packed") for name in stored if name.endswith("_packed")]:
+            self._add_mxfp4(name, *(stored.pop(key, None) for key in names.mxfp4_names(name)))
+        for name, values in stored.items():
+            if not values.dtype.is_floating_point and not name.endswith("_scale"):
+                raise CheckpointError(f"{name} in {values.path} is {values.dtype}; expected floating point")
+            if names.is_a_log(name):
+                values = self._per_head(name, values)
+            self._add(name, values, values.shape, values.dtype)
+
+    def read_into(self, pieces: Iterable[Piece]) -> None:
+        for piece in pieces:
+            name, shape = piece.part.name, piece.part.shape
+            if name not in self.tensors or self.tensors[name].shape != shape:
+                raise CheckpointError(f"{self.path} has no {name} of shape {list(shape)}")
+            for first, count in row_chunks((len(piece.data), *shape[1:])):
+                rows = self._values[name].rows(piece.offset[0] + first, count)
+                if name in self._scales:
+                    rows = mxfp4.decode(rows, self._scales[name].rows(piece.offset[0] + first, count))
+                target = piece.data.detach()[first : first + count]
+                target.copy_(cut(rows, (0, *piece.offset[1:]), target.shape))
+
+    def is_mxfp4(self, part: Part) -> bool:
+        return part.name in self._scales
+
+    def scales(self, part: Part) -> Tensor | None:
+        return self._scales[part.name].rows(0, part.shape[0]) if self.is_mxfp4(part) else None
+
+    def _add(self, stored_name: str, values: Stored, shape: Shape, dtype: torch.dtype) -> None:
+        name = names.logical_name(stored_name)
+        if name in self.tensors:
+            raise CheckpointError(f"{self.path} holds {name} in two forms; remove one")
+        self.tensors[name], self._values[name] = Spec(name, shape, dtype), values
+
+    def _add_mxfp4(self, name: str, packed: Stored | None, scales: Stored | None) -> None:
+        packed_name, scale_name = names.mxfp4_names(name)
+        if packed is None or scales is None:
+            raise CheckpointError(f"{self.path} has {packed_name}, but {scale_name} is missing")
+        fits = len(scales.shape) == 2 and packed.shape == (
+            scales.shape[0],
+            scales.shape[1] * mxfp4.BLOCK // 2,
+        )
+        if not fits or {packed.dtype, scales.dtype} != {torch.uint8}:
+            raise CheckpointError(
+                f"{packed_name} and {scale_name} in {self.path} must be U8 [m, 16n] and [m, n]"
+            )
+        self._add(name, packed, (packed.shape[0], 2 * packed.shape[1]), torch.bfloat16)
+        self._scales[names.logical_name(name)] = scales
+
+    def _per_head(self, name: str, values: Stored) -> Stored:
+        """`A_log` without its zero padding, or the older Kimi Linear's extra dimensions."""
+        heads = self.config.kda.num_heads
+        if len(values.shape) == 1 and values.shape[0] > heads:
+            if values.rows(heads, values.shape[0] - heads).any():
+                raise CheckpointError(f"{name} in {values.path} has non-zero values after its {heads} heads")
+        elif values.shape != (1, 1, heads, 1):
+            return values
+        return values._replace(shape=(heads,))
+
+
+def scales_piece(part: Part, device: str) -> Piece:
+    """Room for all the MXFP4 scales of a matrix."""
+    shape = (part.shape[0], part.shape[1] // mxfp4.BLOCK)
+    return Piece(
+        Part(part.name, shape, part.init), (0, 0), torch.empty(shape, dtype=torch.uint8, device=device)
+    )
