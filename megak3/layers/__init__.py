@@ -1,1 +1,26 @@
 """Parallel-aware layers. Each declares the sharding of its weights and owns its collectives."""
+
+from megak3.kernels.activation import Activation
+from megak3.layers.base import Layer
+from megak3.layers.batch import IGNORE, Batch
+from megak3.layers.config import KDAConfig, MLAConfig, MoEConfig
+from megak3.layers.kda import KDA
+from megak3.layers.mla import GatedMLA
+from megak3.layers.mlp import DenseMLP
+from megak3.layers.moe import LatentMoE
+from megak3.layers.scope import Scope
+
+__all__ = [
+    "IGNORE",
+    "KDA",
+    "Activation",
+    "Batch",
+    "DenseMLP",
+    "GatedMLA",
+    "KDAConfig",
+    "LatentMoE",
+    "Layer",
+    "MLAConfig",
+    "MoEConfig",
+    "Scope",
+]

@@ -62,4 +62,6 @@ class MoEConfig:
     def __post_init__(self) -> None:
         require_positive(self, "model.moe.", may_be_zero=("num_shared",))
         if self.top_k > self.num_experts:
-            raise ConfigError(f"model.moe.top_k={self.top_k} exceeds model.moe.num_experts={self.num_experts}")
+            raise ConfigError(
+                f"model.moe.top_k={self.top_k} exceeds model.moe.num_experts={self.num_experts}"
+            )

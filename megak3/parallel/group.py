@@ -46,7 +46,7 @@ class Group:
 
     axis: str
     ranks: tuple[int, ...]
-    """Global ranks, ascending."""
+    """Global ranks."""
     index: int
     """This rank's position in `ranks`."""
     meter: Meter = field(default_factory=Meter, compare=False)

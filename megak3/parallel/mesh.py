@@ -50,6 +50,9 @@ class Mesh:
         self.dp_cp = self._group("dp", dense, 1, 2)  # the copies of a tensor-parallel slice
         self.expert_copies = self._group("dp", sparse, 1)
         self.sequence = self._group("cp" if layout.cp > 1 else "tp", dense, 2, 3)  # share one micro-batch
+        # MLA cuts each tensor-parallel slice of heads again by cp. Only sharding records use this order.
+        heads = np.reshape(self.sequence.ranks, (layout.cp, layout.tp)).T.flatten().tolist()
+        self.heads = Group("none", tuple(heads), heads.index(rank), self.meter)
         self.single = Group("none", (rank,), 0, self.meter)
 
     def shared(self, key: Hashable, build: Callable[[], T]) -> T:

@@ -103,7 +103,9 @@ def pieces_of(parameter: Tensor) -> Iterator[Piece]:
 
 
 def materialize(module: nn.Module, device: torch.device) -> None:
-    """Give every meta parameter uninitialised memory on `device`, keeping its identity and record."""
+    """Move from the meta device: buffers become zeros, and parameters, uninitialised, keep their records."""
+    for buffer in module.buffers():
+        torch.utils.swap_tensors(buffer, torch.zeros_like(buffer, device=device))
     for parameter in module.parameters():
         real = nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
         vars(real).update(vars(parameter))

@@ -1,0 +1,81 @@
+"""What all layers have in common."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from megak3.layers.batch import Batch
+from megak3.parallel.sharding import sharding_of
+
+Outputs = TypeVar("Outputs", Tensor, tuple[Tensor, ...])
+
+
+@dataclass(frozen=True)
+class Size:
+    """A layer's size over all ranks, and the multiply-adds of its forward pass."""
+
+    parameters: int = 0
+    active: int = 0
+    """Parameters that one token uses."""
+    per_token: int = 0
+    per_pair: int = 0
+    """For each query and each key that it attends to."""
+
+    def __add__(self, other: "Size") -> "Size":
+        return Size(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    def training_flops(self, lengths: Sequence[int]) -> int:
+        """Forward and backward over documents of these lengths; recomputation does not count."""
+        return 6 * self.per_token * sum(lengths) + 3 * self.per_pair * sum(n * n for n in lengths)
+
+
+class Layer(nn.Module):
+    """A mixer or feed-forward layer maps (x [this rank's tokens, hidden], batch) to a tensor like x."""
+
+    kind = "layer"
+    """Its name in memory policies and profiles."""
+
+    def size(self) -> Size:
+        size = sum((child.size() for child in self.children() if isinstance(child, Layer)), Size())
+        for parameter in self.parameters(recurse=False):
+            sharding = sharding_of(parameter)
+            count = sum(math.prod(part.shape) for part in sharding.parts)
+            size += Size(count, count, count if sharding.rule in ("muon", "adamw") else 0)
+        return size
+
+
+class Unit(Layer):
+    """The grain of pipeline stages, ZeRO buckets and memory policies. A model is a list of units.
+
+    A unit reads every closed block and then, unless that was just closed, the previous unit's output.
+    """
+
+    closes = False
+    """Its output is a closed AttnRes block, which all later units read."""
+
+    def forward(self, sources: Sequence[Tensor], batch: Batch) -> Tensor:
+        return sources[-1]
+
+
+@dataclass(eq=False)
+class Rebuild:
+    function: Callable[..., Any]
+    inputs: tuple[Tensor, ...]
+
+
+def rebuildable(function: Callable[..., Outputs], *inputs: Tensor) -> Outputs:
+    """`function(*inputs)`, with a note that it is cheap to run again.
+
+    The activation store decides whether backward gets the result from memory or from `function`.
+    """
+    outputs = function(*inputs)
+    if torch.is_grad_enabled():
+        rebuild, given = Rebuild(function, inputs), [x.untyped_storage() for x in inputs]
+        for index, output in enumerate(outputs if isinstance(outputs, tuple) else (outputs,)):
+            if (storage := output.untyped_storage()) not in given:
+                vars(storage)["rebuild"] = rebuild, index  # on the storage, so that views inherit it
+    return outputs

@@ -1,0 +1,96 @@
+"""Gated multi-head latent attention, without positions."""
+
+import torch
+from torch import Tensor, nn
+
+from megak3.kernels.attention import mla_attention
+from megak3.kernels.linear import linear, linears
+from megak3.kernels.norm import rms_norm, sigmoid_gate
+from megak3.layers.base import Layer, Size, rebuildable
+from megak3.layers.batch import Batch
+from megak3.layers.config import MLAConfig
+from megak3.layers.scope import Scope
+from megak3.parallel.collectives import all_gather, reduce_scatter
+from megak3.parallel.context import heads_to_tokens
+
+LATENT_NORM_EPS = 1e-6  # fixed in the released code, whatever rms_norm_eps says
+
+
+class GatedMLA(Layer):
+    """Ranks gather the small latents and attend over the whole row, each with 1 / (cp × tp) of the heads."""
+
+    kind = "mla"
+
+    def __init__(self, config: MLAConfig, scope: Scope) -> None:
+        super().__init__()
+        self.config, self.mesh = config, scope.mesh
+        mesh, hidden, heads = scope.mesh, scope.hidden_size, config.num_heads
+        key, shared, value, rank = config.key_dim, config.shared_key_dim, config.value_dim, config.kv_rank
+        self.heads = scope.share("mla.num_heads", heads, mesh.heads)
+
+        if config.q_rank:
+            self.q_down = scope.matrix("q_a_proj", (config.q_rank, hidden))
+            self.q_norm = scope.norm("q_a_layernorm", config.q_rank)
+        name, shape = (
+            "q_b_proj" if config.q_rank else "q_proj",
+            (heads * (key + shared), config.q_rank or hidden),
+        )
+        self.q_up = scope.matrix(name, shape, split=mesh.heads, matrix_rows=(key + shared,))
+        rows = (rank, shared) if shared else ()
+        self.kv_down = scope.matrix("kv_a_proj_with_mqa", (rank + shared, hidden), matrix_rows=rows)
+        self.kv_norm = scope.norm("kv_a_layernorm", rank)
+        shape = (heads * (key + value), rank)
+        self.kv_up = scope.matrix("kv_b_proj", shape, split=mesh.heads, matrix_rows=(key, value))
+        if config.output_gate:
+            self.gate = scope.matrix("g_proj", (heads * value, hidden), split=mesh.tp)
+        self.out = scope.matrix("o_proj", (hidden, heads * value), split=mesh.tp, dim=1)
+        self.peak: Tensor | None = None  # per head, the largest row log-sum-exp since `take_peak`
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        mesh = self.mesh
+        q, latent, shared_key = (all_gather(t, mesh.sequence) for t in self.latents(x))
+        q = rebuildable(lambda q: linear(q, self.q_up), q).unflatten(1, (self.heads, -1))
+        kv = rebuildable(lambda latent: linear(latent, self.kv_up), latent).unflatten(1, (self.heads, -1))
+        o, peak = mla_attention(q, kv, shared_key, batch.packing, wide_output=self.config.wide_output)
+        if self.training and not batch.replay:
+            self.peak = peak if self.peak is None else torch.maximum(self.peak, peak)
+        return self.output(heads_to_tokens(o.flatten(1), mesh.cp), x)
+
+    def latents(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The query latent, the key-value latent and the shared key."""
+        if self.config.q_rank:
+            q, kv = linears(x, self.q_down, self.kv_down)
+            q = rms_norm(q, self.q_norm, LATENT_NORM_EPS)
+        else:
+            q, kv = x, linear(x, self.kv_down)
+        latent, shared_key = kv.split([self.config.kv_rank, self.config.shared_key_dim], dim=1)
+        return q, rms_norm(latent, self.kv_norm, LATENT_NORM_EPS), shared_key
+
+    def output(self, o: Tensor, x: Tensor) -> Tensor:
+        tp = self.mesh.tp
+        if self.config.output_gate:
+            gate = linear(rebuildable(lambda x: all_gather(x, tp), x), self.gate)
+            o = rebuildable(sigmoid_gate, o, gate)
+        return reduce_scatter(linear(o, self.out), tp)
+
+    def take_peak(self) -> Tensor:
+        """QK-clip's statistic for all heads, -inf for those of other ranks. Starts a new count."""
+        peak = torch.full_like(self.kv_norm[0].expand(self.config.num_heads), -torch.inf)
+        if self.peak is not None:
+            peak.view(-1, self.heads)[self.mesh.heads.index] = self.peak
+        self.peak = None
+        return peak
+
+    def row_scales(self, gamma: Tensor) -> list[tuple[nn.Parameter, Tensor]]:
+        """Factors for the rows of whole weights, which together scale each head's logits by its `gamma`."""
+        config, gamma = self.config, gamma[:, None]
+        own = gamma.sqrt().expand(-1, config.key_dim)
+        # All heads use the shared key, so the query alone takes that part of the scaling.
+        query = torch.cat([own, gamma.expand(-1, config.shared_key_dim)], dim=1)
+        key_value = torch.cat([own, gamma.new_ones(len(gamma), config.value_dim)], dim=1)
+        return [(self.q_up, query.flatten()), (self.kv_up, key_value.flatten())]
+
+    def size(self) -> Size:
+        config = self.config
+        width = config.key_dim + config.shared_key_dim + config.value_dim
+        return super().size() + Size(per_pair=config.num_heads * width)

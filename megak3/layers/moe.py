@@ -1,0 +1,98 @@
+"""Stable LatentMoE: routed experts in a narrow latent space, beside full-width shared experts."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from megak3.kernels.activation import Activation
+from megak3.kernels.linear import linear
+from megak3.kernels.norm import rms_norm
+from megak3.kernels.router import BINS, route
+from megak3.layers.base import Layer, Size, rebuildable
+from megak3.layers.batch import Batch
+from megak3.layers.config import MoEConfig
+from megak3.layers.mlp import DenseMLP
+from megak3.layers.scope import Scope
+from megak3.parallel.expert import routed_experts
+from megak3.parallel.init import constant
+
+T = TypeVar("T")
+
+
+class Router(Layer):
+    def __init__(self, config: MoEConfig, scope: Scope) -> None:
+        super().__init__()
+        self.config, experts = config, config.num_experts
+        self.weight = scope.matrix("gate", (experts, scope.hidden_size), rule="adamw")
+        self.bias = scope.vector("gate.e_score_correction_bias", (experts,), constant(0.0), rule="frozen")
+        # Since the last optimizer step: Quantile Balancing's histogram, and the tokens sent to each expert.
+        self.histogram = torch.nn.Buffer(torch.empty(experts, BINS, dtype=torch.int32, device="meta"))
+        self.load = torch.nn.Buffer(torch.empty(experts, dtype=torch.int32, device="meta"))
+
+    def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        config, counting = self.config, self.training and not batch.replay
+        ids, weights = route(
+            linear(x, self.weight, wide_output=True),
+            self.bias,
+            config.top_k,
+            renormalize=config.renormalize,
+            scale=config.scale,
+            histogram=self.histogram if counting else None,
+        )
+        if counting:
+            self.load.index_add_(0, ids.flatten(), self.load.new_ones(()).expand(ids.numel()))
+        return ids, weights
+
+
+class RoutedExperts(Layer):
+    """Whole experts are spread by ep; tp never splits one."""
+
+    def __init__(self, config: MoEConfig, activation: Activation, scope: Scope) -> None:
+        super().__init__()
+        self.config, self.activation, self.mesh = config, activation, scope.mesh
+        own = scope.share("moe.num_experts", config.num_experts, scope.mesh.ep)
+        latent = config.latent_size or scope.hidden_size
+        self.gate_up = scope.experts(("w1", "w3"), (config.expert_width, latent), own)
+        self.down = scope.experts(("w2",), (latent, config.expert_width), own)
+
+    def forward(
+        self, x: Tensor, ids: Tensor, weights: Tensor, meanwhile: Callable[[], T]
+    ) -> tuple[Tensor, T]:
+        return routed_experts(x, ids, weights, self.gate_up, self.down, self.activation, self.mesh, meanwhile)
+
+    def size(self) -> Size:
+        one = 3 * self.down[0].numel()
+        return Size(self.config.num_experts * one, self.config.top_k * one, self.config.top_k * one)
+
+
+class LatentMoE(Layer):
+    kind = "moe"
+
+    def __init__(self, config: MoEConfig, activation: Activation, scope: Scope) -> None:
+        super().__init__()
+        self.config, self.eps = config, scope.norm_eps
+        self.router = Router(config, scope)
+        self.experts = RoutedExperts(config, activation, scope / "experts")
+        self.shared = None
+        if width := config.num_shared * config.expert_width:
+            self.shared = DenseMLP(
+                width, activation, scope / "shared_experts", "moe.expert_width × num_shared"
+            )
+        if latent := config.latent_size:
+            self.to_latent = scope.matrix("routed_expert_down_proj", (latent, scope.hidden_size))
+            self.from_latent = scope.matrix("routed_expert_up_proj", (scope.hidden_size, latent))
+            if config.latent_norm:
+                self.norm = scope.norm("routed_expert_norm", latent)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        config = self.config
+        ids, weights = self.router(x, batch)
+        latent = linear(x, self.to_latent) if config.latent_size else x
+        y, shared = self.experts(latent, ids, weights, lambda: self.shared(x, batch) if self.shared else None)
+        if config.latent_size:
+            if config.latent_norm:
+                y = rebuildable(lambda y: rms_norm(y, self.norm, self.eps), y)
+            y = linear(y, self.from_latent)
+        return y if shared is None else y + shared

@@ -1,0 +1,44 @@
+"""Block Attention Residuals: each sublayer reads a learned mix of the earlier blocks' sums."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from megak3.kernels.attn_res import attn_res
+from megak3.kernels.norm import rms_norm
+from megak3.layers.base import Layer, Unit, rebuildable
+from megak3.layers.batch import Batch
+from megak3.layers.scope import Scope
+from megak3.parallel.init import constant
+
+
+class Mix(Layer):
+    """Mixes the sources and normalises the result. With no `site`, there is one source and only the norm."""
+
+    def __init__(self, scope: Scope, norm: str, site: str | None) -> None:
+        super().__init__()
+        self.eps, self.site, hidden = scope.norm_eps, site, scope.hidden_size
+        self.norm = scope.norm(norm, hidden)
+        if site:
+            self.query = scope.vector(f"{site}_proj.weight", (1, hidden), constant(0.0))
+            self.key_norm = scope.norm(f"{site}_norm", hidden)
+
+    def forward(self, sources: Sequence[Tensor]) -> Tensor:
+        return rebuildable(self._mix, *sources)
+
+    def _mix(self, *sources: Tensor) -> Tensor:
+        if self.site:
+            return attn_res(sources, self.query.view(-1), self.key_norm, self.norm, self.eps)
+        return rms_norm(sources[-1], self.norm, self.eps)
+
+
+class Sublayer(Unit):
+    """Adds one mixer's or feed-forward layer's output to the open block's sum, which `opens` starts anew."""
+
+    def __init__(self, mix: Mix, body: Layer, *, opens: bool, closes: bool) -> None:
+        super().__init__()
+        self.mix, self.body, self.kind, self.opens, self.closes = mix, body, body.kind, opens, closes
+
+    def forward(self, sources: Sequence[Tensor], batch: Batch) -> Tensor:
+        y = self.body(self.mix(sources), batch)
+        return y if self.opens else sources[-1] + y

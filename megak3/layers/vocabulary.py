@@ -1,0 +1,83 @@
+"""The embedding and the output head. Both split the vocabulary by tp."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megak3.kernels.linear import linear
+from megak3.kernels.loss import logit_statistics
+from megak3.kernels.weight_grad import weight_grad
+from megak3.layers.base import Size, Unit
+from megak3.layers.batch import IGNORE, Batch
+from megak3.layers.residual import Mix
+from megak3.layers.scope import Scope
+from megak3.parallel.collectives import all_gather, all_to_all, own_share, reduce_scatter
+
+
+class Embedding(Unit):
+    kind = "embedding"
+
+    def __init__(self, vocab_size: int, pad_id: int | None, scope: Scope, *, closes: bool) -> None:
+        super().__init__()
+        self.mesh, self.pad_id, self.closes, tp = scope.mesh, pad_id, closes, scope.mesh.tp
+        self.first = tp.index * scope.share("vocab_size", vocab_size, tp)
+        self.weight = scope.matrix("embed_tokens", (vocab_size, scope.hidden_size), split=tp, rule="adamw")
+
+    def forward(self, sources: Sequence[Tensor], batch: Batch) -> Tensor:
+        tokens = own_share(batch.tokens, self.mesh.cp)
+        rows = (tokens - self.first).clamp(0, len(self.weight) - 1)
+        found = rows == tokens - self.first
+        trained = found if self.pad_id is None else found & (tokens != self.pad_id)
+        return reduce_scatter(_Lookup.apply(self.weight, rows, found, trained), self.mesh.tp)
+
+    def size(self) -> Size:
+        return Size(parameters=super().size().parameters)
+
+
+class _Lookup(torch.autograd.Function):
+    """Adds the gradient to the rows that were used, so no table of zeros is ever made."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, rows: Tensor, found: Tensor, trained: Tensor) -> Tensor:
+        ctx.weight = weight
+        ctx.save_for_backward(rows, trained)
+        return weight[rows].masked_fill_(~found[:, None], 0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None, None]:
+        rows, trained = ctx.saved_tensors
+
+        def add_into(buffer: Tensor) -> None:
+            buffer.index_put_((rows,), grad.where(trained[:, None], 0).to(buffer.dtype), accumulate=True)
+
+        return weight_grad(ctx.weight, add_into), None, None, None
+
+
+class Head(Unit):
+    """Its forward gives the final hidden states; an objective turns those into a loss."""
+
+    kind = "head"
+
+    def __init__(self, mix: Mix, vocab_size: int, scope: Scope) -> None:
+        super().__init__()
+        self.mix, self.mesh, tp = mix, scope.mesh, scope.mesh.tp
+        self.first = tp.index * scope.share("vocab_size", vocab_size, tp)
+        self.weight = scope.matrix("lm_head", (vocab_size, scope.hidden_size), split=tp, rule="adamw")
+
+    def forward(self, sources: Sequence[Tensor], batch: Batch) -> Tensor:
+        return self.mix(sources)
+
+    def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """For this rank's tokens, given the whole row's `targets`; 0 where those are IGNORE."""
+        mesh = self.mesh
+        local = own_share(targets, mesh.cp) - self.first
+        statistics = torch.stack(logit_statistics(all_gather(hidden, mesh.tp), self.weight, local), dim=1)
+        normaliser, target = all_to_all(statistics, mesh.tp).unflatten(0, (mesh.tp.size, -1)).unbind(2)
+        log_probs = target.sum(0) - normaliser.logsumexp(0)
+        return log_probs.where(own_share(targets, mesh.sequence) != IGNORE, 0)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Over this rank's slice of the vocabulary."""
+        return linear(hidden, self.weight)

@@ -1,0 +1,61 @@
+"""A model is a list of units, of which each pipeline rank keeps its own."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from megak3.errors import ConfigError
+from megak3.kernels.packing import Packing
+from megak3.layers.base import Size, Unit
+from megak3.layers.batch import Batch
+from megak3.layers.vocabulary import Head
+from megak3.model.config import K3Config
+from megak3.parallel import Mesh
+from megak3.parallel.pipeline.stages import Stages
+from megak3.parallel.sharding import Part, sharding_of
+
+
+class Model(nn.Module):
+    """`units` has them all, and those of other pipeline ranks stay on the meta device for good."""
+
+    def __init__(self, config: K3Config, mesh: Mesh, units: Sequence[Unit], seq_len: int) -> None:
+        super().__init__()
+        self.config, self.mesh, self.units = config, mesh, list(units)
+        sizes = [unit.size() for unit in units]
+        self.size = sum(sizes, Size())
+        costs = [size.training_flops([seq_len]) for size in sizes]
+        self.stages = Stages(costs, [unit.closes for unit in units], mesh.layout.pp, mesh.layout.vp)
+        self.own_units = nn.ModuleList(units[index] for index in self.stages.units_on(mesh.pp.index))
+
+    @property
+    def head(self) -> Head:
+        return cast(Head, self.units[-1])
+
+    def parts(self) -> list[Part]:
+        """The logical tensors that this rank has a share of, in layer order."""
+        return [part for parameter in self.parameters() for part in sharding_of(parameter).parts]
+
+    def forward(
+        self, input_ids: Tensor, pixel_values: Tensor | None = None, grid_thws: Tensor | None = None
+    ) -> Tensor:
+        """Logits [B, T, V] for `input_ids` [B, T], each row one document, in a single process."""
+        if pixel_values is not None or grid_thws is not None:
+            raise ConfigError("pixel_values were given, but this model has no vision tower")
+        if input_ids.ndim != 2 or not input_ids.numel():
+            raise ConfigError(f"input_ids has shape {tuple(input_ids.shape)}; expected [batch, tokens]")
+        rows, length = input_ids.shape
+        tokens = input_ids.flatten().to(self.head.weight.device, torch.int64)
+        if not 0 <= tokens.min() <= tokens.max() < self.config.vocab_size:
+            raise ConfigError(f"input_ids must lie in 0 to {self.config.vocab_size - 1}, the vocabulary")
+        batch = Batch(tokens, tokens, Packing([length] * rows, tokens.device))
+        return self.head.logits(self.hidden(batch)).unflatten(0, (rows, length))
+
+    def hidden(self, batch: Batch) -> Tensor:
+        """The final hidden states, by running all units in turn: without a pipeline."""
+        outputs: dict[int, Tensor] = {}
+        for index, unit in enumerate(self.units):
+            outputs = {source: outputs[source] for source in self.stages.reads(index)}
+            outputs[index] = unit(list(outputs.values()), batch)
+        return outputs[len(self.units) - 1]

@@ -1,0 +1,1 @@
+"""Pipeline parallelism: a schedule is data, which one small executor runs."""
