@@ -9,8 +9,9 @@ import shutil
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent import futures
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import IO, Any, Self
@@ -74,7 +75,9 @@ class RunDirectory:
     def __enter__(self) -> Self:
         if self._world.size > 1:  # the background thread must stay off the training groups
             self._group = dist.new_group(list(self._world.ranks), _SLOWEST_RANK, "gloo")
-        self._together(self._claim if self._leads else lambda: None)
+        with self._agreement():
+            if self._leads:
+                self._claim()
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
@@ -94,13 +97,15 @@ class RunDirectory:
         """
         self.wait()
         damage: dict[Path, DamageError] = {}
-        for path in self._together(lambda: checkpoints_in(self.path) if self._leads else None)[0]:
+        for path in self._from_all(checkpoints_in(self.path) if self._leads else None)[0]:
             try:
                 checkpoint = self._load(path, state, validate)
             except DamageError as error:
                 damage[path] = error
                 continue
-            self._together(lambda: self._set_aside(damage, checkpoint.path) if self._leads else None)  # noqa: B023
+            with self._agreement():
+                if self._leads:
+                    self._set_aside(damage, path)
             self._newest = checkpoint.step
             return checkpoint.meta
         if damage:
@@ -154,17 +159,11 @@ class RunDirectory:
             shutil.rmtree(leftover, ignore_errors=True)
 
     def _load(self, path: Path, state: State, validate: Callable[[dict[str, Any]], None]) -> Checkpoint:
-        opened: list[Checkpoint] = []
-
-        def load() -> None:
+        with self._agreement():
             checkpoint = Checkpoint(path)
             validate(checkpoint.meta)
             read_checkpoint(checkpoint, state)
-            opened.extend(checkpoint for kind in checkpoint.kinds if checkpoint.index(kind))
-
-        self._together(load)
-        checkpoint = opened[0] if opened else Checkpoint(path)
-        stored = [(kind, name) for kind in checkpoint.kinds for name in checkpoint.index(kind)]
+            stored = [(kind, name) for kind in checkpoint.kinds for name in checkpoint.index(kind)]
         held = {(kind, piece.part.name) for kind, pieces in state.items() for piece in pieces}
         used = torch.tensor([key in held for key in stored], dtype=torch.uint8)
         if self._group:
@@ -183,7 +182,9 @@ class RunDirectory:
         partial = partial_path(path)  # only rank 0's is used
         try:
             write_checkpoint(partial, state, self._staging.rows, fields, tokenizer_dir, self._group)
-            self._together(lambda: self._commit(partial, path) if self._leads else None)
+            with self._agreement():
+                if self._leads:
+                    self._commit(partial, path)
         except OSError as error:
             raise CheckpointError(f"{write_error(path, error)}. Earlier checkpoints are kept.") from error
         finally:
@@ -195,18 +196,23 @@ class RunDirectory:
         for old in paths[paths.index(path) + self.keep :]:  # renamed first: a half-deleted one must not show
             shutil.rmtree(old.rename(partial_path(old)), ignore_errors=True)
 
-    def _together(self, work: Callable[[], Any]) -> list[Any]:
-        """Every rank's result of `work`. If it fails on one rank, all raise that error."""
+    @contextmanager
+    def _agreement(self) -> Iterator[None]:
+        """All ranks leave the block together. If it fails on one, all raise that error."""
+        failure = None
         try:
-            outcome = work()
+            yield
         except (Megak3Error, OSError) as error:
-            outcome = error
-        outcomes = [outcome] * self._world.size
+            failure = error
+        for outcome in self._from_all(failure):
+            if outcome:
+                raise outcome
+
+    def _from_all(self, value: Any) -> list[Any]:
+        values = [value] * self._world.size
         if self._group:
-            dist.all_gather_object(outcomes, outcome, self._group)
-        if errors := [outcome for outcome in outcomes if isinstance(outcome, Exception)]:
-            raise errors[0]
-        return outcomes
+            dist.all_gather_object(values, value, self._group)
+        return values
 
     def _start(self, work: Callable[[], None]) -> None:
         """Run in a daemon thread, since one that waits for a dead rank must not keep the job alive."""
@@ -235,7 +241,7 @@ def _lock(path: Path) -> IO[str]:
         if time.monotonic() > deadline:
             file.close()
             raise CheckpointError(
-                f"{path.parent} is in use by another job ({path.read_text()}); stop it, or choose another --out"
+                f"{path.parent} is in use by another job ({path.read_text()}); stop it, or use another --out"
             )
         time.sleep(0.05)
     file.truncate(0)

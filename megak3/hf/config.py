@@ -147,7 +147,7 @@ def config_from_hf(raw: dict[str, Any]) -> K3Config:
     mla, kda = (_get(linear, key, list, REQUIRED) for key in ("full_attn_layers", "kda_layers"))
     if any(type(n) is not int for n in mla + kda) or sorted(mla + kda) != [*range(1, config.num_layers + 1)]:
         raise ConfigError(
-            f"full_attn_layers and kda_layers must list each of 1 to num_hidden_layers={config.num_layers} once"
+            f"full_attn_layers and kda_layers must split layers 1 to num_hidden_layers={config.num_layers}"
         )
     if sorted(mla) == _layer_lists(config)["full_attn_layers"]:
         return config

@@ -24,8 +24,8 @@ SCALES = "mxfp4_scale"  # the kind under which an import keeps its source's scal
 
 
 @dataclass(frozen=True)
-class Origin:
-    """How a Hugging Face directory stored its tensors, dtypes aside. An export repeats it."""
+class Form:
+    """The choices that a Hugging Face directory makes in naming and shaping its tensors."""
 
     prefix: str
     a_log_shape: Shape
@@ -38,8 +38,8 @@ class Weights(ABC):
     config: K3Config
     tokenizer_dir: Path | None
     tensors: dict[str, Spec]
-    origin: Origin | None
-    """None for weights that come from training."""
+    origin: Form | None
+    """The form that imported weights came in, which an export repeats. None for trained ones."""
 
     def check(self, parts: Iterable[Part]) -> None:
         """Refuse anything but exactly these tensors, in these shapes."""
@@ -98,7 +98,7 @@ class CheckpointWeights(Weights):
         index = checkpoint.index("weight")
         self.tensors = {name: Spec(name, tuple(e.shape), DTYPES[e.dtype]) for name, e in index.items()}
         origin = checkpoint.meta.get("hf_origin")
-        self.origin = Origin(origin["prefix"], tuple(origin["a_log_shape"])) if origin else None
+        self.origin = Form(origin["prefix"], tuple(origin["a_log_shape"])) if origin else None
 
     def read_into(self, pieces: Iterable[Piece]) -> None:
         read_checkpoint(self.checkpoint, {"weight": list(pieces)})
@@ -112,6 +112,8 @@ class CheckpointWeights(Weights):
 
 
 class HFWeights(Weights):
+    origin: Form
+
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
@@ -125,7 +127,7 @@ class HFWeights(Weights):
         stored = find_tensors(path)
         prefix = names.TEXT_PREFIX if any(name.startswith(names.TEXT_PREFIX) for name in stored) else ""
         a_log = next((stored[name].shape for name in stored if names.is_a_log(name)), ())
-        self.origin = Origin(prefix, a_log)
+        self.origin = Form(prefix, a_log)
         for name in [name.removesuffix("_packed") for name in stored if name.endswith("_packed")]:
             self._add_mxfp4(name, *(stored.pop(key, None) for key in names.mxfp4_names(name)))
         for name, values in stored.items():

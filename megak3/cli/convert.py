@@ -1,0 +1,73 @@
+"""`megak3 export` and `megak3 import`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Literal
+
+import torch
+from rich import progress
+from rich.console import Console
+from tyro.conf import Positional, arg
+
+from megak3.hf import Progress, TargetName, export_hf, import_hf
+
+Out = Annotated[Positional[Path], arg(metavar="OUT")]
+
+
+def export(
+    source: Annotated[Positional[Path], arg(metavar="SOURCE")],
+    out: Out,
+    *,
+    dtype: Literal["bfloat16", "float32", "float64"] | None = None,
+    mxfp4: bool = False,
+    target: TargetName = "any",
+) -> None:
+    """Write weights in the released Hugging Face layout.
+
+    Args:
+        source: A run directory (its newest good checkpoint), a checkpoint or a Hugging Face directory.
+        out: A new or empty directory.
+        dtype: Default: trained weights in bfloat16 with the release's few float32 tensors,
+            and imported weights in the dtypes that they came in.
+        mxfp4: Pack the routed experts as MXFP4.
+        target: The program that will load the export. It decides `architectures` and the padding of A_log.
+    """
+    with _progress("Exporting") as advance:
+        wanted = getattr(torch, dtype) if dtype else None
+        weights = export_hf(source, out, dtype=wanted, mxfp4=mxfp4, target=target, progress=advance)
+    print(f"Exported {weights.path} to {out}" + ("" if weights.tokenizer_dir else " (it has no tokenizer)"))
+    if target == "transformers":
+        print("Copy configuration_kimi_k3.py and modeling_kimi_linear.py there from Moonshot's release.")
+
+
+def import_(hf_dir: Annotated[Positional[Path], arg(metavar="HF_DIR")], out: Out) -> None:
+    """Turn a Hugging Face directory into a checkpoint. Other commands also read such a directory as it is.
+
+    Args:
+        hf_dir: A directory with config.json and safetensors files.
+        out: A new or empty directory.
+    """
+    with _progress("Importing") as advance:
+        weights = import_hf(hf_dir, out, progress=advance)
+    print(f"Imported {len(weights.tensors):,} tensors from {hf_dir} to {out}")
+
+
+@contextmanager
+def _progress(title: str) -> Iterator[Progress]:
+    """A bar on a terminal; elsewhere, a line for every ten gigabytes."""
+    console = Console(stderr=True)
+    columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn())
+    with progress.Progress(
+        title, *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task, written = bar.add_task(title, total=None), 0
+
+        def advance(nbytes: int, total: int) -> None:
+            nonlocal written
+            written += nbytes
+            bar.update(task, completed=written, total=total)
+            if not console.is_terminal and written % 10**10 < nbytes:
+                console.out(f"{title}: {written / 1e9:,.0f} of {total / 1e9:,.0f} GB")
+
+        yield advance

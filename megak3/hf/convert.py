@@ -1,0 +1,209 @@
+"""Export and import. Both hold a few rows of one tensor in memory at a time."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from megak3.checkpoint.files import new_directory, require_vacant, row_chunks, tokenizer_files, write_durably
+from megak3.checkpoint.format import describe
+from megak3.checkpoint.save import write_checkpoint
+from megak3.errors import CheckpointError, ConfigError
+from megak3.hf import names
+from megak3.hf.config import QUANTIZATION, config_to_hf
+from megak3.hf.shards import Spec, write_json, write_tensors
+from megak3.hf.weights import SCALES, Form, HFWeights, Weights, open_weights, scales_piece
+from megak3.kernels.mxfp4 import BLOCK, block_scales, encode
+from megak3.model import K3Config, build_model
+from megak3.parallel.sharding import Part, Piece
+
+SHARD_BYTES = 5 * 10**9
+
+Progress = Callable[[int, int], None]
+"""Called with the bytes just written, and the bytes in all."""
+
+TargetName = Literal["any", "nemo", "vllm", "sglang", "transformers"]
+
+
+@dataclass(frozen=True)
+class Target:
+    """What one program wants of a text-only directory."""
+
+    architectures: tuple[str, ...]
+    prefix: str = ""
+    pads_a_log: bool = True
+    remote_code: bool = False
+
+
+TARGETS: dict[TargetName, Target] = {
+    # A program takes the first name that it knows. To SGLang, the last of these is an older model.
+    "any": Target(("KimiK3ForCausalLM", "KimiK3LinearForCausalLM", "KimiLinearForCausalLM")),
+    "nemo": Target(("KimiK3ForCausalLM",), prefix=names.TEXT_PREFIX),
+    "vllm": Target(("KimiLinearForCausalLM",)),
+    "sglang": Target(("KimiK3LinearForCausalLM",)),
+    "transformers": Target(("KimiLinearForCausalLM",), pads_a_log=False, remote_code=True),
+}
+
+_AUTO_MAP = {
+    "AutoConfig": "configuration_kimi_k3.KimiLinearConfig",
+    "AutoModel": "modeling_kimi_linear.KimiLinearModel",
+    "AutoModelForCausalLM": "modeling_kimi_linear.KimiLinearForCausalLM",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """A tensor that an export writes, and the part that it comes from."""
+
+    spec: Spec
+    part: Part
+    content: Literal["values", "packed", "scales"] = "values"
+
+
+def plan_export(
+    parts: Iterable[Part], form: Form, dtype_of: Callable[[str], torch.dtype], mxfp4: bool
+) -> list[Output]:
+    """The names, shapes and dtypes that an export writes. It needs no weights."""
+    outputs = []
+    for part in parts:
+        name = names.stored_name(part.name, form.prefix)
+        if mxfp4 and names.is_routed_expert(part.name):
+            rows, columns = part.shape
+            if columns % BLOCK:
+                raise ConfigError(
+                    f"--mxfp4 needs expert widths that are multiples of {BLOCK}, and {part.name} has "
+                    f"{columns} columns; export without it"
+                )
+            packed, scales = names.mxfp4_names(name)
+            outputs.append(Output(Spec(packed, (rows, columns // 2), torch.uint8), part, "packed"))
+            outputs.append(Output(Spec(scales, (rows, columns // BLOCK), torch.uint8), part, "scales"))
+        else:
+            shape = form.a_log_shape if names.is_a_log(name) else part.shape
+            outputs.append(Output(Spec(name, shape, dtype_of(part.name)), part))
+    return outputs
+
+
+def export_hf(
+    source: Path,
+    out: Path,
+    *,
+    dtype: torch.dtype | None = None,
+    mxfp4: bool = False,
+    target: TargetName = "any",
+    shard_bytes: int = SHARD_BYTES,
+    progress: Progress = lambda done, total: None,
+) -> Weights:
+    """Write a Hugging Face directory, and return the weights that it was made from.
+
+    bfloat16 keeps the release's float32 exceptions. With no `dtype`, trained weights take that form, and
+    imported ones keep their own. MXFP4 rounds the experts from that dtype, as training in it does.
+    """
+    require_vacant(out)
+    weights = open_weights(source)
+    parts = _checked_parts(weights)
+
+    def dtype_of(name: str) -> torch.dtype:
+        if dtype is None and weights.origin:
+            return weights.tensors[name].dtype
+        return names.released_dtype(name) if dtype in (None, torch.bfloat16) else dtype
+
+    form = weights.origin if weights.origin and target == "any" else _form(weights.config, TARGETS[target])
+    outputs = {output.spec.name: output for output in plan_export(parts, form, dtype_of, mxfp4)}
+    specs = [output.spec for output in outputs.values()]
+    total = sum(spec.nbytes for spec in specs)
+    config = _config(weights.config, TARGETS[target], dtype_of(parts[0].name), mxfp4)
+    reader = _OutputReader(weights, dtype_of)
+
+    def values(spec: Spec) -> Iterator[Tensor]:
+        for rows in reader.rows(outputs[spec.name]):
+            yield rows
+            progress(rows.nbytes, total)
+
+    with new_directory(out, total) as folder:
+        write_tensors(folder, specs, values, shard_bytes)
+        write_json(folder / "config.json", config)
+        for file in tokenizer_files(weights.tokenizer_dir):
+            write_durably(folder / file.name, file.read_bytes())
+    return weights
+
+
+def import_hf(source: Path, out: Path, *, progress: Progress = lambda done, total: None) -> Weights:
+    """Write a checkpoint that holds weights only, in the source's dtypes, and return the source."""
+    require_vacant(out)
+    weights = open_weights(source)
+    if not isinstance(weights, HFWeights):
+        raise CheckpointError(f"{source} is megak3's own format already; every command reads it as it is")
+    parts = _checked_parts(weights)
+
+    def whole(part: Part) -> Piece:
+        data = torch.empty(part.shape, dtype=weights.tensors[part.name].dtype, device="meta")
+        return Piece(part, (0,) * len(part.shape), data)
+
+    quantised = [part for part in parts if weights.is_mxfp4(part)]
+    state = {"weight": [whole(part) for part in parts], SCALES: [scales_piece(p, "meta") for p in quantised]}
+    total = sum(piece.data.nbytes for pieces in state.values() for piece in pieces)
+
+    def fetch(kind: str, position: int, first: int, count: int) -> Tensor:
+        piece = state[kind][position]
+        scales = weights.scales(quantised[position]) if kind == SCALES else None
+        if scales is None:
+            rows = weights.rows(piece.part, first, count, piece.data.dtype)
+        else:
+            rows = scales[first : first + count]
+        progress(rows.nbytes, total)
+        return rows
+
+    with new_directory(out, total) as folder:
+        fields = describe(0, weights.config, {"hf_origin": asdict(weights.origin)})
+        write_checkpoint(folder, state, fetch, fields, weights.tokenizer_dir)
+    return weights
+
+
+class _OutputReader:
+    """Gives an output's rows. A matrix's scales come with its packed values, and wait for their turn."""
+
+    def __init__(self, weights: Weights, dtype_of: Callable[[str], torch.dtype]) -> None:
+        self.weights, self.dtype_of = weights, dtype_of
+        self.scales: dict[str, list[Tensor]] = {}
+
+    def rows(self, output: Output) -> Iterator[Tensor]:
+        part, dtype = output.part, self.dtype_of(output.part.name)
+        if output.content == "scales":
+            yield from self.scales.pop(part.name)
+            return
+        known = self.weights.scales(part) if output.content == "packed" else None
+        for first, count in row_chunks(part.shape):
+            rows = self.weights.rows(part, first, count, dtype)
+            if output.content == "packed":
+                scales = block_scales(rows) if known is None else known[first : first + count]
+                self.scales.setdefault(part.name, []).append(scales)
+                rows = encode(rows, scales)
+            yield rows
+        if names.is_a_log(part.name):
+            yield torch.zeros(output.spec.nbytes // dtype.itemsize - part.shape[0], dtype=dtype)
+
+
+def _checked_parts(weights: Weights) -> list[Part]:
+    parts = build_model(weights.config).parts()
+    weights.check(parts)
+    return parts
+
+
+def _form(config: K3Config, target: Target) -> Form:
+    heads = config.kda.num_heads
+    return Form(target.prefix, (names.padded_heads(heads) if target.pads_a_log else heads,))
+
+
+def _config(config: K3Config, target: Target, dtype: torch.dtype, mxfp4: bool) -> dict[str, Any]:
+    raw = config_to_hf(config) | {
+        "architectures": target.architectures,
+        "dtype": str(dtype).removeprefix("torch."),
+    }
+    if target.remote_code:
+        raw["auto_map"] = _AUTO_MAP
+    if mxfp4:
+        raw["quantization_config"] = QUANTIZATION
+    return raw
