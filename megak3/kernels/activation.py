@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from megak3.kernels.backend import wide
+from megak3.kernels.backend import use_triton, wide
 
 
 @dataclass(frozen=True)
@@ -31,4 +31,8 @@ def glu(hidden: Tensor, activation: Activation) -> Tensor:
     """[tokens, 2 × width], the gate's columns first, to [tokens, width]."""
     if hidden.ndim != 2 or hidden.shape[1] % 2:
         raise ValueError(f"hidden has shape {tuple(hidden.shape)}; expected [tokens, 2 × width]")
-    return glu_reference(hidden, activation)
+    if not use_triton("glu", hidden):
+        return glu_reference(hidden, activation)
+    from megak3.kernels._activation_triton import Glu
+
+    return Glu.apply(hidden if hidden.stride(1) == 1 else hidden.contiguous(), activation)

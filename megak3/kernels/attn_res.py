@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from megak3.kernels.backend import wide
+from megak3.kernels.backend import use_triton, wide
 from megak3.kernels.norm import rms_norm, rms_norm_reference
 
 __all__ = ["accumulate_grad_in_place", "attn_res", "attn_res_reference"]
+
+MAX_FUSED_SOURCES = 31  # backward takes one bit of an int32 for each
 
 
 def accumulate_grad_in_place(leaf: Tensor) -> Tensor:
@@ -53,4 +55,9 @@ def attn_res(
             )
     if len(sources) == 1:
         return rms_norm(sources[0], norm_weight, eps)
-    return attn_res_reference(sources, query, key_weight, norm_weight, eps)
+    too_many = f"more than {MAX_FUSED_SOURCES} sources" if len(sources) > MAX_FUSED_SOURCES else None
+    if not use_triton("attn_res", sources[0], too_many):
+        return attn_res_reference(sources, query, key_weight, norm_weight, eps)
+    from megak3.kernels._attn_res_triton import AttnRes
+
+    return AttnRes.apply(eps, *(t.contiguous() for t in (query, key_weight, norm_weight, *sources)))

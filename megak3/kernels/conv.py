@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megak3.kernels.backend import upload, wide
+from megak3.kernels.backend import upload, use_triton, wide
 from megak3.kernels.packing import Packing
 
 __all__ = ["short_conv", "short_conv_reference"]
@@ -50,4 +50,9 @@ def short_conv(
         raise ValueError(f"splits={splits} must divide the {channels} channels")
     if history is not None and history.shape != (taps - 1, channels):
         raise ValueError(f"history has shape {tuple(history.shape)}; expected {(taps - 1, channels)}")
-    return short_conv_reference(x, weight, packing, splits, history)
+    if not use_triton("short_conv", x, None if taps == 4 else f"the kernels have 4 taps, not {taps}"):
+        return short_conv_reference(x, weight, packing, splits, history)
+    from megak3.kernels._conv_triton import ShortConv
+
+    x, history = x if x.stride(1) == 1 else x.contiguous(), None if history is None else history.contiguous()
+    return ShortConv.apply(x, weight.contiguous(), history, packing, splits)

@@ -1,4 +1,4 @@
-"""The output head and its softmax, a chunk of tokens at a time, so that [tokens, vocabulary] is never held."""
+"""The output head and its softmax, in chunks of tokens, so that [tokens, vocabulary] is never held."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megak3.kernels.backend import wide
+from megak3.kernels.backend import use_triton, wide
 from megak3.kernels.linear import accumulate_outer
 from megak3.kernels.weight_grad import weight_grad
 
@@ -44,7 +44,7 @@ class _LogitStatistics(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         lse, picked = (hidden.new_empty(len(hidden), dtype=wide(hidden.dtype)) for _ in range(2))
         for rows, logits in _logit_chunks(hidden, weight):
-            _statistics(logits, targets[rows], lse[rows], picked[rows])
+            _softmax(logits, rows, targets, lse, picked)
         ctx.weight = weight
         ctx.save_for_backward(hidden, targets, lse)
         return lse, picked
@@ -56,7 +56,7 @@ class _LogitStatistics(torch.autograd.Function):
 
         def run(buffer: Tensor | None) -> None:
             for rows, logits in _logit_chunks(hidden, weight):
-                _to_gradient(logits, targets[rows], lse[rows], d_lse[rows], d_picked[rows])
+                _softmax(logits, rows, targets, lse, None, d_lse, d_picked)
                 torch.mm(logits, weight, out=d_hidden[rows])
                 if buffer is not None:
                     accumulate_outer(buffer, logits, hidden[rows])
@@ -75,8 +75,7 @@ class _CrossEntropySum(torch.autograd.Function):
         d_hidden = hidden.new_empty(hidden.shape)
         d_weight = torch.zeros_like(weight, dtype=dtype) if weight.requires_grad else None
         for rows, logits in _logit_chunks(hidden, weight):
-            _statistics(logits, targets[rows], lse[rows], picked[rows])
-            _to_gradient(logits, targets[rows], lse[rows], d_lse[rows], d_picked[rows])
+            _softmax(logits, rows, targets, lse, picked, d_lse, d_picked)
             torch.mm(logits, weight, out=d_hidden[rows])
             if d_weight is not None:
                 accumulate_outer(d_weight, logits, hidden[rows])
@@ -95,9 +94,7 @@ class _CrossEntropySum(torch.autograd.Function):
 def _check(hidden: Tensor, weight: Tensor, targets: Tensor) -> None:
     if hidden.ndim != 2 or weight.shape[1:] != hidden.shape[1:] or targets.shape != hidden.shape[:1]:
         shapes = ", ".join(str(tuple(t.shape)) for t in (hidden, weight, targets))
-        raise ValueError(
-            f"hidden, weight and targets are {shapes}; expected [tokens, width], [vocabulary, width], [tokens]"
-        )
+        raise ValueError(f"hidden, weight and targets are {shapes}; expected [T, d], [V, d] and [T]")
 
 
 def _inside(targets: Tensor, vocabulary: int) -> Tensor:
@@ -113,15 +110,21 @@ def _logit_chunks(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tenso
         yield rows, torch.mm(hidden[rows], weight.T, out=buffer[: len(hidden) - start])
 
 
-def _statistics(logits: Tensor, targets: Tensor, lse: Tensor, picked: Tensor) -> None:
-    """Writes `lse` and `picked`."""
-    inside = _inside(targets, logits.shape[1])
-    torch.logsumexp(logits.to(lse.dtype), dim=1, out=lse)
-    picked.copy_(logits.gather(1, (targets * inside)[:, None])[:, 0].where(inside, 0))
+def _softmax(
+    logits: Tensor, rows: slice, targets: Tensor, lse: Tensor, picked: Tensor | None, *upstream: Tensor
+) -> None:
+    """Given `picked`, fills it and `lse`. Given the gradients of both, overwrites the logits with theirs."""
+    targets, lse, picked = targets[rows], lse[rows], None if picked is None else picked[rows]
+    d_lse, d_picked = [gradient[rows] for gradient in upstream] or (None, None)
+    if use_triton("the loss", logits):
+        from megak3.kernels._loss_triton import softmax
 
-
-def _to_gradient(logits: Tensor, targets: Tensor, lse: Tensor, d_lse: Tensor, d_picked: Tensor) -> None:
-    """Overwrites the logits with their gradient."""
+        return softmax(logits, targets, lse, picked, d_lse, d_picked)
     inside = _inside(targets, logits.shape[1])
-    gradient = (logits - lse[:, None]).exp_().mul_(d_lse[:, None])
-    logits.copy_(gradient.scatter_add_(1, (targets * inside)[:, None], (d_picked * inside)[:, None]))
+    columns = (targets * inside)[:, None]
+    if picked is not None:
+        torch.logsumexp(logits.to(lse.dtype), dim=1, out=lse)
+        picked.copy_(logits.gather(1, columns)[:, 0].where(inside, 0))
+    if d_lse is not None and d_picked is not None:
+        gradient = (logits - lse[:, None]).exp_().mul_(d_lse[:, None])
+        logits.copy_(gradient.scatter_add_(1, columns, (d_picked * inside)[:, None]))

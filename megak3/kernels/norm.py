@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from megak3.kernels.backend import wide
+from megak3.kernels.backend import use_triton, wide
 
 __all__ = [
     "gated_norm",
@@ -31,20 +31,37 @@ def gated_norm_reference(x: Tensor, gate: Tensor, weight: Tensor, eps: float) ->
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """x: [tokens, width], read in place if it is a column slice of a wider tensor. weight: [width]."""
     _check("weight", weight, x.shape[-1:])
-    return rms_norm_reference(x, weight, eps)
+    if not use_triton("rms_norm", x):
+        return rms_norm_reference(x, weight, eps)
+    return _fused(x, None, weight, eps)
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
     """x × sigmoid(gate). Both are [tokens, ...]."""
     _check("gate", gate, x.shape)
-    return sigmoid_gate_reference(x, gate)
+    if not use_triton("sigmoid_gate", x):
+        return sigmoid_gate_reference(x, gate)
+    return _fused(x, gate, None, 0.0)
 
 
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Each head's RMS norm × sigmoid(gate). x, gate: [tokens, heads, width]. weight: [width]."""
     _check("gate", gate, x.shape)
     _check("weight", weight, x.shape[-1:])
-    return gated_norm_reference(x, gate, weight, eps)
+    if not use_triton("gated_norm", x):
+        return gated_norm_reference(x, gate, weight, eps)
+    return _fused(x, gate, weight, eps)
+
+
+def _fused(x: Tensor, gate: Tensor | None, weight: Tensor | None, eps: float) -> Tensor:
+    from megak3.kernels._norm_triton import Norm
+
+    width = x.shape[-1]
+    if weight is None and width % 128 == 0:
+        width = 128  # a gate alone can cut its rows anywhere
+    heads = x.shape[-1] // width * (x.shape[-2] if x.ndim > 2 else 1)
+    shape = (x.numel() // (heads * width), heads, width)
+    return Norm.apply(x, gate, None if weight is None else weight.contiguous(), eps, shape)
 
 
 def _check(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:

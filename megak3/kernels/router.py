@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from megak3.kernels.backend import use_triton
+
 __all__ = ["BINS", "histogram_range", "route", "route_reference"]
 
 BINS = 1000
@@ -48,16 +50,22 @@ def route(
     """
     if logits.ndim != 2 or bias.shape != logits.shape[1:]:
         raise ValueError(
-            f"logits {tuple(logits.shape)} and bias {tuple(bias.shape)} must be [tokens, experts] and [experts]"
+            f"logits {tuple(logits.shape)} must be [tokens, experts], for bias {tuple(bias.shape)}"
         )
     experts = len(bias)
     if not 1 <= top_k <= experts:
         raise ValueError(f"top_k={top_k} must be between 1 and the {experts} experts")
-    if histogram is not None and (histogram.shape != (experts, BINS) or histogram.is_floating_point()):
-        raise ValueError(
-            f"histogram is {histogram.dtype} {tuple(histogram.shape)}; expected integers, {(experts, BINS)}"
-        )
+    if histogram is not None and (
+        histogram.shape != (experts, BINS) or histogram.is_floating_point() or not histogram.is_contiguous()
+    ):
+        raise ValueError(f"histogram must be contiguous integers of shape {(experts, BINS)}")
     if top_k == experts:  # nothing is rejected
         histogram = None
     renormalize = renormalize and top_k > 1
-    return route_reference(logits, bias, top_k, renormalize, scale, histogram)
+    if not use_triton(
+        "route", logits, None if logits.dtype == torch.float32 else "the logits are not float32"
+    ):
+        return route_reference(logits, bias, top_k, renormalize, scale, histogram)
+    from megak3.kernels._router_triton import Route
+
+    return Route.apply(logits.contiguous(), bias.contiguous(), top_k, renormalize, float(scale), histogram)

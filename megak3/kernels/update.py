@@ -10,6 +10,8 @@ import math
 import torch
 from torch import Tensor
 
+from megak3.kernels.backend import use_triton
+
 __all__ = ["adamw_step", "muon_apply", "muon_direction"]
 
 PIECE = 2**22  # the references work in pieces, so that their temporaries are small
@@ -31,6 +33,10 @@ def adamw_step(
 ) -> None:
     """`step` counts from 1."""
     _check(master, grad, exp_avg, exp_avg_sq, param)
+    if use_triton("adamw_step", master):
+        rates = (1 - betas[0], 1 - betas[1], lr * weight_decay)
+        corrected = (lr / (1 - betas[0] ** step), (1 - betas[1] ** step) ** -0.5)
+        return _fused("adamw", (master, grad, exp_avg, exp_avg_sq, param, scale), *rates, *corrected, eps)
     if not math.isnan(factor := scale.item()):
         count = torch.tensor(float(step), device=master.device)
         for w, g, m, v in zip(*(t.split(PIECE) for t in (master, grad, exp_avg, exp_avg_sq)), strict=True):
@@ -44,8 +50,10 @@ def adamw_step(
 
 
 def muon_direction(grad: Tensor, momentum: Tensor, direction: Tensor, scale: Tensor, *, beta: float) -> None:
-    """momentum = beta × momentum + grad, then Nesterov's direction = grad + beta × momentum (0 if skipped)."""
+    """momentum = beta × momentum + grad, then direction = grad + beta × momentum (0 if skipped)."""
     _check(grad, momentum, direction)
+    if use_triton("muon_direction", momentum):
+        return _fused("muon_direction", (grad, momentum, direction, scale), beta)
     if math.isnan(factor := scale.item()):
         direction.zero_()
         return
@@ -57,10 +65,18 @@ def muon_direction(grad: Tensor, momentum: Tensor, direction: Tensor, scale: Ten
 def muon_apply(master: Tensor, param: Tensor, scale: Tensor, *, lr: float, weight_decay: float) -> None:
     """On entry, `param` holds the orthogonalised update."""
     _check(master, param)
+    if use_triton("muon_apply", master):
+        return _fused("muon_apply", (master, param, scale), lr, lr * weight_decay)
     if not math.isnan(scale.item()):
         for w, update in zip(master.split(PIECE), param.split(PIECE), strict=True):
             w.mul_(1 - lr * weight_decay).sub_(update.to(w.device), alpha=lr)
     param.copy_(master)
+
+
+def _fused(kernel: str, tensors: tuple[Tensor, ...], *numbers: float) -> None:
+    from megak3.kernels import _update_triton as kernels
+
+    kernels.launch(getattr(kernels, kernel), *tensors, *map(float, numbers))  # an int would compile anew
 
 
 def _check(*buffers: Tensor) -> None:

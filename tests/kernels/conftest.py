@@ -1,0 +1,1 @@
+from tests.kernels.paths import path  # noqa: F401

@@ -1,0 +1,31 @@
+"""The AttnRes mix with the norm that follows it, against FLA's."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from megak3.kernels.attn_res import attn_res
+
+from .harness import Case, Op, randn
+
+EPS = 1e-5
+
+
+def cases() -> Iterator[Case]:
+    for count, tokens, width in [(9, 8192, 7168), (5, 8192, 7168), (5, 16384, 2048)]:
+        vectors = [randn(width, dtype=torch.float32, scale=scale) for scale in (0.02, 1, 1)]
+        sources = [randn(tokens, width) for _ in range(count)]
+        yield Case(
+            f"AttnRes, {count} sources of {tokens} × {width}", [*vectors, *sources], ours, {"FLA": fla}
+        )
+
+
+def ours(query: Tensor, key_weight: Tensor, norm_weight: Tensor, *sources: Tensor) -> Tensor:
+    return attn_res(sources, query, key_weight, norm_weight, EPS)
+
+
+def fla() -> Op:
+    from fla.ops.attnres import fused_attnres
+
+    return lambda query, key, norm, *sources: fused_attnres(query, sources, key, norm, rms_eps=EPS)
