@@ -1,5 +1,5 @@
 """Expert parallelism: the routed experts, wherever they live."""
 
-from megak3.parallel.expert.routed import routed_experts
+from megak3.parallel.expert.routed import check_dispatch, routed_experts
 
-__all__ = ["routed_experts"]
+__all__ = ["check_dispatch", "routed_experts"]

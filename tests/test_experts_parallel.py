@@ -1,0 +1,160 @@
+"""Routed experts on several ranks give what a loop over tokens gives."""
+
+import itertools
+import math
+import os
+import tempfile
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from megak3.errors import ConfigError
+from megak3.kernels.activation import Activation
+from megak3.parallel import Group, Layout, Mesh
+from megak3.parallel.expert import routed, routed_experts
+from tests.compare import relative_error
+from tests.expert_cases import ROUTINGS, Case, connect, expected_names, join, prepare, solve, token_loop
+from tests.ranks import run_ranks
+
+DISPATCHES = ["balanced", "all-to-all", "symmetric"]
+MODES = ["inference", "deferred", "recompute", "frozen"]
+
+
+def cases(dispatch, ranks):
+    """They run in this order on one mesh, so each finds its buffers as the one before left them."""
+    tokens = (7,) * ranks
+    found = [Case("skewed", tokens, mode) for mode in MODES] + [Case(name, tokens) for name in ROUTINGS]
+    found.append(Case("skewed", (5,) * ranks))  # shorter than the buffers
+    if dispatch != "symmetric":
+        found += [Case("skewed", (0, 9, 1, 4)[:ranks]), Case("one rank", (1, 0, 0, 0)[:ranks], top_k=1)]
+    return found
+
+
+def file_memory(mesh, folder):
+    """Symmetric memory for CPU ranks: mapped files, which the real kernels reach under the interpreter."""
+    from megak3.parallel.expert.symmetric import PeerBuffer, PeerMemory
+
+    numbers, mapped = itertools.count(), []
+
+    class FileMemory(PeerMemory):
+        def allocate(self, shape, dtype):
+            paths = [f"{folder}/{number}-{rank}" for number in [next(numbers)] for rank in mesh.ep.ranks]
+            copies = [torch.from_file(path, True, math.prod(shape), dtype=dtype) for path in paths]
+            mapped.append(copies)
+            local = copies[mesh.ep.index].view(shape)
+            if local.ndim > 1:
+                local.fill_(math.nan)
+            return PeerBuffer(local, torch.tensor([copy.data_ptr() for copy in copies]))
+
+        def barrier(self):
+            dist.barrier()
+
+    mesh.shared("peer memory", lambda: FileMemory(mesh.ep, mesh.device))
+    routed.check_dispatch = lambda mesh: None
+
+
+def solve_all(dispatch, folder):
+    os.environ["MEGAK3_KERNELS"] = "reference"
+    torch.use_deterministic_algorithms(True)  # fills torch.empty with NaN
+    mesh = connect(dispatch)
+    if dispatch == "symmetric":
+        file_memory(mesh, folder)
+    return [solve(case, mesh, *prepare(case, mesh)) for case in cases(dispatch, mesh.ep.size)]
+
+
+@cache
+def solved(dispatch, ranks):
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_INTERPRET", "1")
+        parts = zip(*run_ranks(ranks, solve_all, dispatch, folder), strict=True)
+    return dict(zip(cases(dispatch, ranks), map(join, parts), strict=True))
+
+
+def check(case, results, tolerance):
+    assert set(results) == expected_names(case), case
+    for name, result in results.items():
+        assert relative_error(result, token_loop(case)[name]) < tolerance, (case, name)
+
+
+@pytest.mark.parametrize("case", cases("symmetric", 1), ids=lambda case: f"{case.routing}-{case.mode}")
+def test_one_rank_matches_the_token_loop(case, poisoned):
+    mesh = Mesh()
+    check(case, solve(case, mesh, *prepare(case, mesh)), 1e-13)
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("dispatch", DISPATCHES)
+def test_ranks_match_the_token_loop_with_spare_memory_full_of_nan(dispatch, ranks):
+    if dispatch == "symmetric":
+        pytest.importorskip("triton")
+    for case, results in solved(dispatch, ranks).items():
+        check(case, results, 1e-13)
+    idle = solved(dispatch, ranks)[Case("one rank", (7,) * ranks)]
+    for name in ("gate_up0", "down0", "gate_up1", "down1"):
+        assert not idle[name][12 // ranks :].any()
+
+
+def test_symmetric_is_refused_on_the_cpu():
+    case, mesh = Case("even", (3,)), Mesh(Layout(dispatch="symmetric"))
+    with pytest.raises(ConfigError, match="dispatch=symmetric needs CUDA"):
+        solve(case, mesh, *prepare(case, mesh))
+
+
+def backward_events():
+    mesh, events = connect("balanced"), []
+    (ids, _), grad, leaves = prepare(Case("skewed", (7, 7)), mesh)
+
+    def meanwhile():
+        events.append("meanwhile")
+        other = leaves["x"].sin()
+        other.register_hook(lambda _: events.append("its backward"))
+        return other
+
+    def logged(name, function):
+        return lambda *args, **kwargs: events.append(name) or function(*args, **kwargs)
+
+    tensors = leaves["weights0"], leaves["gate_up0"], leaves["down0"]
+    out = sum(routed_experts(leaves["x"], ids, *tensors, Activation(), mesh, meanwhile))
+    Group.all_to_all = logged("send", Group.all_to_all)
+    routed.experts_backward = logged("experts", routed.experts_backward)
+    routed.weight_grad = logged("weight gradient", routed.weight_grad)
+    out.backward(grad)
+    return [name for name, _ in itertools.groupby(events)]
+
+
+def test_both_exchanges_of_backward_start_before_the_work_that_hides_them():
+    expected = ["meanwhile", "send", "its backward", "experts", "send", "weight gradient"]
+    assert run_ranks(2, backward_events) == [expected] * 2
+
+
+def gpu_cases(dispatch, ranks):
+    sizes = {"dtype": torch.bfloat16, "experts": 16, "top_k": 4, "latent": 256, "inner": 128}
+    return [
+        replace(case, tokens=tuple(5 * count for count in case.tokens), **sizes)
+        for case in cases(dispatch, ranks)
+    ]
+
+
+def solve_on_gpu(dispatch):
+    mesh, results = connect(dispatch, "cuda:0"), []
+    for case in gpu_cases(dispatch, mesh.ep.size):
+        first = solve(case, mesh, *prepare(case, mesh))  # allocates buffers and compiles
+        inputs = prepare(case, mesh)
+        torch.cuda.set_sync_debug_mode("error" if dispatch == "symmetric" else "default")
+        second = solve(case, mesh, *inputs)
+        torch.cuda.set_sync_debug_mode("default")
+        assert all(torch.equal(first[name], second[name]) for name in first), f"{case} is not repeatable"
+        results.append({name: result.cpu() for name, result in second.items()})
+    return results
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("dispatch", DISPATCHES)
+def test_bfloat16_on_nccl(dispatch, ranks):
+    parts = zip(*run_ranks(ranks, solve_on_gpu, dispatch, device="cuda"), strict=True)
+    for case, results in zip(gpu_cases(dispatch, ranks), map(join, parts), strict=True):
+        check(case, results, 2e-2)
