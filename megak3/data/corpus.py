@@ -139,7 +139,7 @@ class CorpusWriter:
         return self
 
     def add(self, tokens: np.ndarray, lengths: np.ndarray, closes: np.ndarray) -> None:
-        """Append sequences that lie end to end in `tokens`. `closes` is true for those that end a document."""
+        """Append sequences that lie end to end in `tokens`. `closes` marks those that end a document."""
         marks = self.sequences + 1 + np.flatnonzero(closes)
         self._data.write(tokens.astype(self._dtype).tobytes())
         self._lengths.write(lengths.astype("<i4").tobytes())

@@ -17,6 +17,7 @@ from megak3.errors import DataError
 _JSON, _TIKTOKEN, _CONFIG = "tokenizer.json", "tiktoken.model", "tokenizer_config.json"
 _FILES = (_TIKTOKEN, _JSON, _CONFIG, "special_tokens_map.json", "chat_template.jinja")
 _USUAL_EOS = ("[EOS]", "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[SEP]")
+_HIDDEN = "\ufdd0"  # a code point that Unicode keeps out of text
 _CHOICES = f"give `bytes`, a Hub name, a {_JSON}, a {_TIKTOKEN}, or a folder that holds one"
 
 _BYTE_SPECIALS = (
@@ -109,7 +110,7 @@ class ByteTokenizer(Tokenizer):
 
 
 def _byte_level_json(specials: Mapping[str, int]) -> bytes:
-    """A byte-level BPE with no merges. Its alphabet spells unprintable bytes as the characters from 256 on."""
+    """A byte-level BPE with no merges. Its alphabet spells unprintable bytes as characters from 256 on."""
     hidden = [*range(33), *range(127, 161), 173]
     vocab = {chr(256 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}
     stage = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
@@ -133,6 +134,7 @@ class JsonTokenizer(Tokenizer):
         import tokenizers
 
         spec = json.loads(files[_JSON]) | {"padding": None, "truncation": None}
+        _hide_specials(spec)
         backend: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
         if hasattr(backend, "compile"):  # tokenizers 1.0; transformers 5 still asks for 0.x
             backend = backend.compile()
@@ -141,15 +143,36 @@ class JsonTokenizer(Tokenizer):
             backend.encode_special_tokens = True
             self._encode = partial(backend.encode, add_special_tokens=False)
         self._backend = backend
-        self.vocab_size = max(backend.get_vocab().values()) + 1
-        added = {token.content: number for number, token in backend.get_added_tokens_decoder().items()}
-        super().__init__(files, added, eos)
+        vocab = backend.get_vocab()
+        self.vocab_size = max(vocab.values()) + 1
+        added = [token["content"] for token in spec.get("added_tokens", [])]
+        super().__init__(files, {name.removeprefix(_HIDDEN): vocab[name] for name in added}, eos)
 
     def encode(self, text: str) -> list[int]:
         return self._encode(text).ids
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self._backend.decode([int(n) for n in ids if n < self.vocab_size], skip_special_tokens=False)
+        known = [int(n) for n in ids if n < self.vocab_size]
+        return self._backend.decode(known, skip_special_tokens=False).replace(_HIDDEN, "")
+
+
+def _hide_specials(spec: dict[str, Any]) -> None:
+    """Models that look up whole pieces would find special tokens' spellings in their own vocabulary."""
+    model = spec["model"]
+    if "merges" in model:
+        return
+    specials = [token for token in spec.get("added_tokens", []) if token["special"]]
+    names = {token["content"] for token in specials} - {model.get("unk_token")}
+
+    def hide(piece: str) -> str:
+        return _HIDDEN + piece if piece in names else piece
+
+    for token in specials:
+        token["content"] = hide(token["content"])
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {hide(piece): number for piece, number in model["vocab"].items()}
+    else:
+        model["vocab"] = [[hide(piece), score] for piece, score in model["vocab"]]
 
 
 class KimiTokenizer(Tokenizer):
@@ -192,7 +215,7 @@ def _kimi_pieces(text: str) -> Iterator[str]:
 
 
 def load_tokenizer(spec: str | Path, *, eos: str | None = None) -> Tokenizer:
-    """Open `bytes`, a Hub name, a tokenizer.json, a tiktoken.model, or a folder that holds one of those files.
+    """Open `bytes`, a Hub name, a tokenizer.json, a tiktoken.model, or a folder that holds such a file.
 
     `eos` names the special token that ends a document, in place of the tokenizer's own choice.
     """

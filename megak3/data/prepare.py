@@ -1,0 +1,195 @@
+"""Documents to token files, in constant memory and in an order that does not depend on the workers."""
+
+import multiprocessing
+import os
+import shutil
+import signal
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from megak3.data.corpus import CorpusWriter
+from megak3.data.records import Piece, Reader
+from megak3.data.tokenizer import Tokenizer, load_tokenizer
+from megak3.errors import ConfigError, DataError
+
+_CHUNK = 500_000  # characters sent to a worker at a time
+_PIECE_COST = 64  # what a piece weighs beyond its text, which bounds a chunk of tiny documents
+
+
+class Sequences(NamedTuple):
+    """The arguments of `CorpusWriter.add`."""
+
+    tokens: np.ndarray
+    lengths: np.ndarray
+    closes: np.ndarray
+
+    def select(self, chosen: np.ndarray) -> "Sequences":
+        return Sequences(
+            self.tokens[np.repeat(chosen, self.lengths)], self.lengths[chosen], self.closes[chosen]
+        )
+
+
+@dataclass
+class Tally:
+    """How far the reading has come."""
+
+    bytes_read: int = 0
+    empty: int = 0
+
+
+def prepare_corpus(
+    files: Sequence[Path],
+    out: Path,
+    *,
+    reader: Reader,
+    tokenizer: Tokenizer,
+    valid_fraction: float = 0.0,
+    workers: int = 1,
+    on_progress: Callable[[Tally], None] = lambda tally: None,
+) -> list[Path]:
+    """Write `out`, and `out`.valid if asked; return those prefixes. After an error, nothing has changed."""
+    if not 0 <= valid_fraction < 1:
+        raise ConfigError(f"--valid-fraction {valid_fraction} must be at least 0 and below 1; try 0.01")
+    if workers < 1:
+        raise ConfigError(f"--workers {workers} must be at least 1")
+    if not out.name or out.name == "..":
+        raise ConfigError(f"--out {out} must end in a name for the files, as in {out / 'corpus'}")
+    for path in files:  # a wrong format or field in the last file shows now, and not hours later
+        with _open(path) as file:
+            if reader.on_bad is None:
+                next(reader.pieces(path, file), None)
+
+    prefixes = [out, Path(f"{out}.valid")] if valid_fraction else [out]
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{out.name}.partial-", dir=out.parent) as scratch:
+            staged = [Path(scratch, prefix.name) for prefix in prefixes]
+            for prefix in staged:
+                tokenizer.save(f"{prefix}.tokenizer")
+            chunks = _chunks(files, reader, on_progress)
+            with closing(_encode_all(chunks, tokenizer, f"{staged[0]}.tokenizer", workers)) as encoded:
+                _write(encoded, staged, tokenizer.vocab_size, valid_fraction)
+            _publish(staged, prefixes)
+    except OSError as error:
+        raise DataError(f"cannot write {out}: {error}; make room, or choose another --out") from error
+    return prefixes
+
+
+def _open(path: Path) -> BinaryIO:
+    try:
+        return path.open("rb")
+    except OSError as error:
+        raise DataError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _chunks(
+    files: Sequence[Path], reader: Reader, on_progress: Callable[[Tally], None]
+) -> Iterator[list[Piece]]:
+    tally, chunk, size, before = Tally(), [], 0, 0
+    for path in files:
+        with _open(path) as file:
+            for piece in reader.pieces(path, file):
+                if not piece.text:
+                    tally.empty += 1
+                    continue
+                chunk.append(piece)
+                size += len(piece.text) + _PIECE_COST
+                if size >= _CHUNK:
+                    tally.bytes_read = before + file.tell()
+                    on_progress(tally)
+                    yield chunk
+                    chunk, size = [], 0
+        before += path.stat().st_size
+    if chunk:
+        yield chunk
+    tally.bytes_read = before
+    on_progress(tally)
+
+
+def _encode(chunk: Sequence[Piece], tokenizer: Tokenizer) -> Sequences:
+    arrays = [tokenizer.encode_array(piece.text) for piece in chunk]
+    lengths, closes = np.array([len(array) for array in arrays]), np.array([piece.closes for piece in chunk])
+    tokens = np.insert(np.concatenate(arrays, dtype=np.int32), lengths.cumsum()[closes], tokenizer.eos_id)
+    return Sequences(tokens, lengths + closes, closes)
+
+
+def _encode_all(
+    chunks: Iterable[list[Piece]], tokenizer: Tokenizer, saved: str, workers: int
+) -> Generator[Sequences, None, None]:
+    if workers == 1:
+        yield from (_encode(chunk, tokenizer) for chunk in chunks)
+        return
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), initializer=_follow_parent)
+    pending: deque[Future[Sequences]] = deque()  # `pool.map` would read the whole input ahead
+    try:
+        for chunk in chunks:
+            pending.append(pool.submit(_encode_in_worker, chunk, saved))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+    except BrokenProcessPool as error:
+        raise DataError(
+            f"a worker was killed, perhaps for memory; try fewer than --workers {workers}"
+        ) from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _follow_parent() -> None:
+    """Leave Ctrl-C to the parent, and do not outlive it."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
+
+
+_load_once = cache(load_tokenizer)
+
+
+def _encode_in_worker(chunk: Sequence[Piece], saved: str) -> Sequences:
+    return _encode(chunk, _load_once(saved))
+
+
+def _write(encoded: Iterable[Sequences], prefixes: Sequence[Path], vocab_size: int, fraction: float) -> None:
+    """Documents for validation are taken at even steps through the input."""
+    with ExitStack() as stack:
+        writers = [stack.enter_context(CorpusWriter(prefix, vocab_size)) for prefix in prefixes]
+        documents = 0
+        for sequences in encoded:
+            number = documents + sequences.closes.cumsum() - sequences.closes
+            held_out = np.floor((number + 1) * fraction) > np.floor(number * fraction)
+            for writer, chosen in zip(writers, (~held_out, held_out), strict=False):
+                writer.add(*sequences.select(chosen))
+            documents += int(sequences.closes.sum())
+        if not documents:
+            raise DataError("the input holds no text")
+        if not writers[-1].documents:
+            raise DataError(
+                f"--valid-fraction {fraction} of {documents:,} document(s) is none; raise it, "
+                "or divide text files into more documents with --document paragraph"
+            )
+
+
+def _publish(staged: Sequence[Path], prefixes: Sequence[Path]) -> None:
+    """An index leaves first and returns last, so that old and new files can never be opened together."""
+    for prefix in prefixes:
+        Path(f"{prefix}.idx").unlink(missing_ok=True)
+    for source, prefix in zip(staged, prefixes, strict=True):
+        shutil.rmtree(f"{prefix}.tokenizer", ignore_errors=True)
+        for suffix in (".tokenizer", ".bin", ".idx"):
+            os.replace(f"{source}{suffix}", f"{prefix}{suffix}")
