@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megak3.kernels.backend import wide
+from megak3.kernels.backend import use_triton, wide
 from megak3.kernels.packing import Packing
 
 __all__ = ["full_attention", "full_attention_reference", "mla_attention", "mla_attention_reference"]
@@ -34,7 +34,12 @@ def mla_attention(
             f"got {list(q.shape)}, {list(kv.shape)} and {list(shared_key.shape)}"
         )
     _check_dtypes(q, kv, shared_key)
-    return mla_attention_reference(q, kv, shared_key, packing)
+    own = q.shape[2] - shared_key.shape[1]
+    if not use_triton("mla_attention", q, _unsupported(own, shared_key.shape[1], kv.shape[2] - own)):
+        return mla_attention_reference(q, kv, shared_key, packing)
+    from megak3.kernels._attention_triton import MLAAttention
+
+    return MLAAttention.apply(q, kv, shared_key, packing, wide_output)
 
 
 def full_attention(q: Tensor, k: Tensor, v: Tensor, q_packing: Packing, k_packing: Packing) -> Tensor:
@@ -54,7 +59,11 @@ def full_attention(q: Tensor, k: Tensor, v: Tensor, q_packing: Packing, k_packin
             f"q_packing has {len(q_packing.lengths)} items, but k_packing has {len(k_packing.lengths)}"
         )
     _check_dtypes(q, k, v)
-    return full_attention_reference(q, k, v, q_packing, k_packing)
+    if not use_triton("full_attention", q, _unsupported(q.shape[2])):
+        return full_attention_reference(q, k, v, q_packing, k_packing)
+    from megak3.kernels._attention_triton import FullAttention
+
+    return FullAttention.apply(q, k, v, q_packing, k_packing)
 
 
 def mla_attention_reference(
@@ -75,6 +84,11 @@ def full_attention_reference(
 def _check_dtypes(*tensors: Tensor) -> None:
     if len({x.dtype for x in tensors}) > 1:
         raise ValueError(f"attention's inputs must share one dtype, not {[x.dtype for x in tensors]}")
+
+
+def _unsupported(*widths: int) -> str | None:
+    odd = [width for width in widths if width not in (0, 16, 32, 64, 128)]
+    return f"a head width of {odd[0]} is not 16, 32, 64 or 128" if odd else None
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, q_packing: Packing, k_packing: Packing, causal: bool) -> Tensor:
