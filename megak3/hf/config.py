@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -152,6 +153,16 @@ def config_from_hf(raw: dict[str, Any]) -> K3Config:
     if sorted(mla) == _layer_lists(config)["full_attn_layers"]:
         return config
     return replace(config, mla_layers=tuple(sorted(n - 1 for n in mla)))
+
+
+def in_hf_terms(message: str) -> str:
+    """Respell the fields that a message of `K3Config`'s names, as config.json does."""
+    keys = {
+        f"model.{section}.{field}".replace("..", "."): rule[0]
+        for section, fields in _FIELDS.items()
+        for field, rule in fields.items()
+    }
+    return re.sub(r"model(\.\w+)+", lambda match: keys.get(match[0], match[0]), message)
 
 
 def config_to_hf(config: K3Config) -> dict[str, Any]:

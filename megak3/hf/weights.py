@@ -14,7 +14,7 @@ from megak3.checkpoint.load import cut, read_checkpoint
 from megak3.checkpoint.run import checkpoints_in, newest_good
 from megak3.errors import CheckpointError, ConfigError
 from megak3.hf import names
-from megak3.hf.config import config_from_hf
+from megak3.hf.config import config_from_hf, in_hf_terms
 from megak3.hf.shards import Spec, Stored, find_tensors, read_json
 from megak3.kernels import mxfp4
 from megak3.model.config import K3Config
@@ -119,7 +119,7 @@ class HFWeights(Weights):
         try:
             self.config = config_from_hf(read_json(path / "config.json"))
         except ConfigError as error:
-            raise ConfigError(f"{path / 'config.json'}: {error}") from error
+            raise ConfigError(f"{path / 'config.json'}: {in_hf_terms(str(error))}") from error
         self.tokenizer_dir = path if tokenizer_files(path) else None
         self.tensors = {}
         self._values: dict[str, Stored] = {}
