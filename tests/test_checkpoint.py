@@ -235,7 +235,8 @@ def test_damage_is_named_and_the_one_before_is_used(tmp_path, caplog, name, harm
     HARM[harm](checkpoints_in(path)[0] / name)
     assert open_weights(path).path.name == "step-00000001"
     assert resume(path) == 1
-    assert [f"step-00000002 is damaged: {name}" in message for message in caplog.messages] == [True, True]
+    warnings = [record.message for record in caplog.records if record.name.startswith("megak3")]
+    assert [f"step-00000002 is damaged: {name}" in warning for warning in warnings] == [True, True]
     save(path, 2, keep=2)  # the damaged one neither blocks its step nor counts as kept
     assert resume(path) == 2 and len(checkpoints_in(path)) == 2
 
