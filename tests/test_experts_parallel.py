@@ -6,6 +6,7 @@ import os
 import tempfile
 from dataclasses import replace
 from functools import cache
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -56,20 +57,29 @@ def file_memory(mesh, folder):
     routed.check_dispatch = lambda mesh: None
 
 
-def solve_all(dispatch, folder):
+def solve_all(folder):
     os.environ["MEGAK3_KERNELS"] = "reference"
     torch.use_deterministic_algorithms(True)  # fills torch.empty with NaN
-    mesh = connect(dispatch)
-    if dispatch == "symmetric":
-        file_memory(mesh, folder)
-    return [solve(case, mesh, *prepare(case, mesh)) for case in cases(dispatch, mesh.ep.size)]
+    results = {}
+    for dispatch in DISPATCHES if find_spec("triton") else DISPATCHES[:2]:
+        mesh = connect(dispatch)
+        if dispatch == "symmetric":
+            file_memory(mesh, folder)
+        results[dispatch] = [
+            solve(case, mesh, *prepare(case, mesh)) for case in cases(dispatch, mesh.ep.size)
+        ]
+    return results
 
 
 @cache
-def solved(dispatch, ranks):
+def solve_on(ranks):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", "1")
-        parts = zip(*run_ranks(ranks, solve_all, dispatch, folder), strict=True)
+        return run_ranks(ranks, solve_all, folder)
+
+
+def solved(dispatch, ranks):
+    parts = zip(*(results[dispatch] for results in solve_on(ranks)), strict=True)
     return dict(zip(cases(dispatch, ranks), map(join, parts), strict=True))
 
 
@@ -128,6 +138,31 @@ def backward_events():
 def test_both_exchanges_of_backward_start_before_the_work_that_hides_them():
     expected = ["meanwhile", "send", "its backward", "experts", "send", "weight gradient"]
     assert run_ranks(2, backward_events) == [expected] * 2
+
+
+def traffic(case):
+    """By dispatch: the rows that this rank computes in each layer, and the bytes that it sends in all."""
+    forward, rows, found = routed.experts_forward, [], {}
+    routed.experts_forward = lambda *args, **kwargs: rows.append(len(args[1])) or forward(*args, **kwargs)
+    for dispatch in DISPATCHES[:2]:
+        mesh = connect(dispatch)
+        solve(case, mesh, *prepare(case, mesh))
+        found[dispatch] = rows[-2:], mesh.meter.sent["ep"]
+    return found
+
+
+@pytest.mark.parametrize("routing", ["even", "skewed", "one rank"])
+def test_traffic(routing):
+    """As in K3 at 8,192 tokens, a rank has 14 times as many rows as weigh the same as one expert."""
+    case = Case(routing, (256,) * 4, dtype=torch.bfloat16, experts=56, top_k=8, latent=56, inner=48)
+    found = run_ranks(4, traffic, case)
+    for dispatch in DISPATCHES[:2]:
+        rows, sent = zip(*(rank[dispatch] for rank in found), strict=True)
+        print(f"\n{routing}, {dispatch}: most rows {max(map(max, rows))}, bytes {max(sent)} of {sum(sent)}")
+    assert [rank["balanced"][0] for rank in found] == [[256 * 8] * 2] * 4
+    away = sum((ids // 14 != torch.arange(1024)[:, None] // 256).sum() for ids in case.data()[0])
+    per_row, counts = 5 * 56 * 2 + 2 * 4, 2 * 4 * 3 * 56 * 4  # five trips of the row, and two of its weight
+    assert sum(rank["all-to-all"][1] for rank in found) == away * per_row + counts
 
 
 def gpu_cases(dispatch, ranks):

@@ -17,11 +17,12 @@ class Collective(Transport):
     def dispatch(
         self, x: Tensor, ids: Tensor, weights: Tensor, meanwhile: Callable[[], T]
     ) -> tuple[Tensor, Tensor, T]:
-        order, counts = self._count(ids)
+        order, counts, counting = self._count(ids)
         side = self.mesh.shared("expert stream", lambda: SideStream(x.device))
         beside = side.fork()
         other = meanwhile()  # queued first, so that the device has work while the host reads and plans
         with beside:
+            counting.wait()
             order = self._plan(counts.cpu().long(), order)
             self.tokens, self.position = order // ids.shape[1], inverse(order).view(ids.shape)
             rows, first = self._scatter(gather_rows(x, self.tokens))

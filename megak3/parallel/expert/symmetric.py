@@ -75,12 +75,11 @@ class Symmetric(Transport):
         self.scalars = self._buffer("scalars", (capacity,), weights.dtype)
         origins = self._buffer("origins", (capacity,), torch.int64)
 
-        order, addresses = self._plan(ids)
-        tokens, senders, weights = order // ids.shape[1], order + self.group.index * rows, weights.flatten()
         with self.memory.access():
-            put_rows(self.inbox.peers, rows, addresses, x, tokens)
-            put_rows(self.scalars.peers, rows, addresses, weights, order)
-            put_rows(origins.peers, rows, addresses, senders)
+            order, addresses = self._plan(ids)
+            put_rows(self.inbox.peers, rows, addresses, x, order // ids.shape[1])
+            put_rows(self.scalars.peers, rows, addresses, weights.flatten(), order)
+            put_rows(origins.peers, rows, addresses, order + self.group.index * rows)
             self._lend()
         try:
             other = meanwhile()
@@ -92,14 +91,14 @@ class Symmetric(Transport):
     def redispatch(self, x: Tensor, grad: Tensor) -> Callable[[], list[Tensor]]:
         # Read, not written: a deferred weight gradient needs these rows after the buffers are reused.
         self.inbox.local[: len(x)], self.outbox.local[: len(x)] = x, grad
-        tokens = self.origins // self.shape[1]
-        outs = [x.new_empty(len(tokens), x.shape[1]) for _ in range(2)]
+        outs = [x.new_empty(len(self.origins), x.shape[1]) for _ in range(2)]
         with self.memory.access():
+            tokens = self.origins // self.shape[1]
             get_rows(self.inbox.peers, len(x), tokens, outs[0])
             get_rows(self.outbox.peers, len(x), tokens, outs[1])
             self._lend()
 
-        def arrived(_in_use: Tensor = tokens) -> list[Tensor]:
+        def arrived() -> list[Tensor]:
             self.memory.side.join()
             return outs
 
@@ -131,7 +130,8 @@ class Symmetric(Transport):
     def _plan(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The pairs in expert order, and their addresses."""
         me, size, homed = self.group.index, self.group.size, len(self.own[0])
-        order, counts = self._count(ids)
+        order, counts, counting = self._count(ids)
+        counting.wait()
         torch._assert_async((counts.sum(1) == len(order)).all(), _UNEQUAL)
         shares = balance(counts.sum(0).view(size, homed))
         addresses, slots = places(counts, shares, me, len(order))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from megak3.kernels.experts import sort_rows
+from megak3.parallel.group import Pending
 from megak3.parallel.mesh import Mesh
 
 T = TypeVar("T")
@@ -29,7 +30,7 @@ class Transport(ABC):
 
     def __init__(self, gate_up: Tensor, down: Tensor, mesh: Mesh) -> None:
         self.mesh, self.group = mesh, mesh.ep
-        self.own = [gate_up.detach(), down.detach()]
+        self.own = [gate_up.detach().contiguous(), down.detach().contiguous()]
 
     @abstractmethod
     def dispatch(
@@ -51,16 +52,19 @@ class Transport(ABC):
     def add_grad(self, add: Callable[[int, Tensor], None], buffer: Tensor) -> None:
         """Add the own experts' gradient to `buffer`, wherever it arises. `add` is `experts_backward`'s."""
 
-    def _count(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """The (token, slot) pairs in expert order, and every rank's counts [R, E]."""
+    def _count(self, ids: Tensor) -> tuple[Tensor, Tensor, Pending]:
+        """The (token, slot) pairs in expert order, and every rank's counts [R, E], still on their way."""
         order, _, mine = sort_rows(ids, len(self.own[0]) * self.group.size)
         counts = mine.new_empty(self.group.size * len(mine))
-        self.group.all_gather(counts, mine).wait()
-        return order, counts.view(self.group.size, -1)
+        return order, counts.view(self.group.size, -1), self.group.all_gather(counts, mine)
 
 
 class SideStream:
-    """A stream that runs beside the current one. On the CPU, everything simply runs in order."""
+    """A stream that runs beside the current one. On the CPU, everything simply runs in order.
+
+    Memory is safe without `record_stream` if what the side reads stays alive until `join`: what the side
+    allocates is reused only by the side, after a later `fork`.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
