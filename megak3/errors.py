@@ -1,6 +1,6 @@
 """Errors that a user can act on. The command line prints them without a traceback."""
 
-__all__ = ["CheckpointError", "ConfigError", "DataError", "Megak3Error"]
+__all__ = ["CheckpointError", "ConfigError", "DataError", "Megak3Error", "TrainingError"]
 
 
 class Megak3Error(Exception):
@@ -17,3 +17,7 @@ class DataError(Megak3Error, ValueError):
 
 class CheckpointError(Megak3Error):
     """A checkpoint or Hugging Face directory that cannot be read or written."""
+
+
+class TrainingError(Megak3Error):
+    """A run that cannot usefully go on."""

@@ -45,8 +45,7 @@ class Layout:
             return [f"layout.ep={self.ep} must divide the {stage} ranks of a pipeline stage (dp × cp × tp)"]
         return []
 
-    def flags(self) -> str:
-        """The command-line flags that select this layout."""
-        default = Layout()
-        changed = {name: value for name, value in vars(self).items() if value != getattr(default, name)}
-        return " ".join(f"--layout.{name} {value}" for name, value in changed.items())
+    def flags(self, base: "Layout | None" = None) -> str:
+        """The command-line flags that turn `base`, or the default layout, into this one."""
+        before = vars(base or Layout())
+        return " ".join(f"--layout.{name} {new}" for name, new in vars(self).items() if new != before[name])

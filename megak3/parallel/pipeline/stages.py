@@ -17,7 +17,7 @@ class Stages:
                 f"layout.pp × vp = {pp} × {vp} is more stages than the model has units, {len(costs)} "
                 "(two for each layer, the embedding and the head)"
             )
-        self.pp, self.closes = pp, tuple(closes)
+        self.pp, self.closes, self.last_unit = pp, tuple(closes), len(costs) - 1
         self.units = balanced_ranges(costs, pp * vp)
         self.costs = [sum(costs[unit] for unit in units) for units in self.units]
 

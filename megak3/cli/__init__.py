@@ -1,0 +1,69 @@
+"""The `megak3` command. Each subcommand lives in a module that is imported only when it is chosen."""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+import tyro
+
+from megak3.errors import Megak3Error
+
+__all__ = ["main"]
+
+# Those that take a recipe parse their own flags, since the recipe supplies the defaults.
+RECIPE_COMMANDS = {
+    "train": ("train:train", "Train a recipe, or resume it"),
+}
+COMMANDS = RECIPE_COMMANDS | {
+    "prepare": ("prepare:prepare", "Turn text into token files"),
+    "eval": ("evaluate:evaluate", "Measure a model's loss on token files"),
+    "export": ("convert:export", "Write weights in the released Hugging Face layout"),
+    "import": ("convert:import_", "Turn a Hugging Face directory into a checkpoint"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser("megak3", description="Train Kimi K3 and models of its shape.")
+    subcommands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (_, summary) in COMMANDS.items():
+        subcommands.add_parser(name, help=summary)
+    name = parser.parse_args(argv[:1]).command
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("megak3").setLevel(
+        logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING
+    )
+
+    module, function = COMMANDS[name][0].split(":")
+    command = getattr(importlib.import_module(f"megak3.cli.{module}"), function)
+    try:
+        if name in RECIPE_COMMANDS:
+            command(argv[1:])
+        else:
+            tyro.cli(command, args=argv[1:], prog=f"megak3 {name}")
+    except Megak3Error as error:
+        print(f"megak3 {name}: {error}", file=sys.stderr)
+        _fail(error)
+    except Exception as error:
+        if "RANK" not in os.environ:
+            raise
+        sys.excepthook(*sys.exc_info())
+        _fail(error)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _fail(error: Exception) -> None:
+    """Under torchrun, leave at once: an orderly exit would wait for ranks that are waiting for this one."""
+    if "RANK" not in os.environ:
+        sys.exit(1)
+    if "TORCHELASTIC_ERROR_FILE" in os.environ:
+        from torch.distributed.elastic.multiprocessing.errors import get_error_handler
+
+        get_error_handler().record_exception(error)  # torchrun then names it as the root cause
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1)

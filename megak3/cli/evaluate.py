@@ -1,0 +1,64 @@
+"""`megak3 eval`."""
+
+import json
+import math
+from pathlib import Path
+from typing import Annotated, Literal
+
+import torch
+from tyro.conf import Positional, arg
+
+from megak3.data import DataConfig, open_valid
+from megak3.engine import evaluation
+from megak3.engine.feed import validation_batches
+from megak3.engine.launch import join_job, pick_device, world_size
+from megak3.engine.layouts import check_layout
+from megak3.engine.load import load_share
+from megak3.engine.recipe import DType, Recipe
+from megak3.errors import ConfigError, DataError
+from megak3.hf import open_weights
+from megak3.parallel import Layout
+
+
+def evaluate(
+    source: Annotated[Positional[Path], arg(metavar="SOURCE")],
+    *,
+    data: str | None = None,
+    seq_len: int = 2048,
+    micro_batch: int = 1,
+    batches: int | None = None,
+    dtype: DType | None = None,
+    device: Literal["auto", "cpu", "cuda"] = "auto",
+    layout: Layout = Layout(),  # noqa: B008
+) -> None:
+    """Print a model's mean loss and perplexity as a line of JSON. Large models run under torchrun.
+
+    Args:
+        source: A run directory, a checkpoint or a Hugging Face directory.
+        data: The PREFIX of token files. Default: the built-in corpus's validation split.
+        seq_len: Tokens per sequence.
+        micro_batch: Sequences per forward pass on one rank.
+        batches: Stop after this many batches, spread over the data. Default: all of it.
+        dtype: Default: bfloat16 on a GPU, float32 on the CPU.
+        device: Where to run.
+        layout: How to divide the ranks.
+    """
+    if batches is not None and batches < 1:
+        raise ConfigError(f"--batches {batches} must be at least 1")
+    weights, ranks = open_weights(source), world_size()
+    dtype = dtype or ("bfloat16" if pick_device(device).type == "cuda" else "float32")
+    rows_at_once = micro_batch * max(1, layout.dp(ranks)) * layout.pp  # enough to fill the pipeline
+    config = DataConfig(valid=data, seq_len=seq_len, micro_batch=micro_batch, global_batch=rows_at_once)
+    recipe = Recipe(weights.config, data=config, layout=layout)
+    check_layout(recipe, ranks)
+    rows = open_valid(config, vocab_size=weights.config.vocab_size)
+    assert rows is not None  # with no training corpus named, there is always one
+    with join_job(layout, device) as mesh:
+        model = load_share(weights, mesh, getattr(torch, dtype))
+        means = evaluation.evaluate(
+            model, recipe.objective, validation_batches(rows, config, mesh.dp, batches)
+        )
+    if not means:
+        raise DataError(f"{data} has nothing to predict: it needs a document of two tokens or more")
+    if mesh.rank == 0:
+        print(json.dumps({"loss": means["loss"], "perplexity": math.exp(min(means["loss"], 700))}))

@@ -1,0 +1,37 @@
+"""Parses `RECIPE [flags]`, where the recipe gives the default of every flag."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Annotated, Any, TypeVar
+
+import tyro
+
+from megak3.engine.recipe import Recipe
+from megak3.errors import ConfigError
+from megak3.recipes import BUILT_IN, load_recipe
+
+Options = TypeVar("Options")
+
+
+def parse(command: str, options: type[Options], argv: Sequence[str]) -> tuple[Recipe, Options]:
+    """`options` is a dataclass of the command's own flags; its docstring is the command's help."""
+    named = bool(argv) and not argv[0].startswith("-")
+    if not named and not {"-h", "--help"} & set(argv):
+        raise ConfigError(f"the first argument must be a recipe: a .py file or one of {', '.join(BUILT_IN)}")
+    default = load_recipe(argv[0] if named else "k3-tiny")
+
+    bare = tyro.conf.arg(name="")
+    fields: list[Any] = [
+        ("own", Annotated[options, bare]),
+        ("recipe", Annotated[Recipe, bare], dataclasses.field(default=default)),
+    ]
+    flags: Any = tyro.cli(
+        dataclasses.make_dataclass("Flags", fields),
+        args=argv[named:],
+        prog=f"megak3 {command} RECIPE",
+        description=f"{options.__doc__}\n\nRECIPE is a .py file or one of {', '.join(BUILT_IN)}.",
+        config=(tyro.conf.SuppressFixed, tyro.conf.AvoidSubcommands),
+    )
+    if flags.recipe.init_from and flags.recipe.model != default.model:
+        raise ConfigError("--init-from brings the model's config with it; leave out the --model flags")
+    return flags.recipe, flags.own

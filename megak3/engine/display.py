@@ -1,0 +1,59 @@
+"""Progress for a person: a live panel on a terminal, plain lines anywhere else."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from rich import progress
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from megak3.engine.metrics import Metrics, Sink
+
+PLAIN_INTERVAL = 5.0  # seconds between plain lines
+
+_FORMATS = {
+    "grad_norm": "grad norm {:.3g}",
+    "lr": "lr {:.2e}",
+    "tokens_per_s": "{:,.0f} tokens/s",
+    "mfu": "MFU {:.1%}",
+    "expert_imbalance": "expert imbalance {:.2f}",
+    "max_attention_logit": "max logit {:.1f}",
+    "gpu_peak_gib": "{:.1f} GiB",
+    "gpu_watts": "{:.0f} W",
+}
+_HIDDEN = ("step", "tokens", "seconds", "gpu_used_gib")
+
+
+def describe(metrics: Metrics) -> str:
+    """The objective's own terms, then the engine's figures."""
+    flags = [name for name in metrics if name == "skipped" or name.startswith("gpu_throttled")]
+    terms = [name for name in metrics if name not in (*_FORMATS, *_HIDDEN, *flags)]
+    return " | ".join(
+        [f"{name.replace('_', ' ')} {metrics[name]:.4f}" for name in terms]
+        + [form.format(metrics[name]) for name, form in _FORMATS.items() if name in metrics]
+        + [name.removeprefix("gpu_").replace("_", " ") for name in flags if metrics[name]]
+    )
+
+
+@contextmanager
+def progress_display(steps_done: int, last_step: int) -> Iterator[Sink]:
+    console = Console()
+    columns = (progress.BarColumn(None), progress.MofNCompleteColumn(), progress.TimeRemainingColumn())
+    bar = progress.Progress("step", *columns, console=console, expand=True)
+    task = bar.add_task("", total=last_step, completed=steps_done)
+    live, printed = Live(bar, console=console, transient=True), -PLAIN_INTERVAL
+
+    def show(metrics: Metrics) -> None:
+        nonlocal printed
+        step, text = int(metrics["step"]), describe(metrics)
+        bar.update(task, completed=step)
+        live.update(Group(bar, Text(text)))
+        notable = step == last_step or any(name.startswith("valid_") for name in metrics)
+        if notable or (not console.is_terminal and time.monotonic() - printed >= PLAIN_INTERVAL):
+            console.out(f"step {step}/{last_step} | {text}", highlight=False)
+            printed = time.monotonic()
+
+    with live if console.is_terminal else nullcontext():
+        yield show

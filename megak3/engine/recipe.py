@@ -1,0 +1,90 @@
+"""Everything that defines a run. Each field is also a command-line flag."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import torch
+from tyro.conf import Suppress
+
+from megak3.data import DataConfig
+from megak3.engine.feed import Feed, TextFeed
+from megak3.engine.objective import NextToken, Objective
+from megak3.engine.store import MemoryConfig
+from megak3.errors import ConfigError
+from megak3.layers.config import require_positive
+from megak3.model import K3Config, Model, build_model, k3_block
+from megak3.model.k3 import BlockBuilder
+from megak3.optim import OptimizerConfig
+from megak3.parallel import Layout, Mesh
+
+DType = Literal["bfloat16", "float32", "float64"]
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every: int = 500
+    """Steps between checkpoints; 0 saves only the last step, which is always saved."""
+    keep: int = 3
+
+    def __post_init__(self) -> None:
+        require_positive(self, "checkpoint.", may_be_zero=("every",))
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    every: int = 100
+    """Steps between validations; the last step has one too. 0 turns validation off."""
+    batches: int = 8
+    """Global batches in each validation, spread over the validation corpus."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "eval.", may_be_zero=("every",))
+
+
+@dataclass(frozen=True)
+class LogConfig:
+    wandb: str | None = None
+    """A Weights & Biases project to log to."""
+    tensorboard: bool = False
+    """Write TensorBoard events to DIR/tensorboard."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: K3Config
+    data: DataConfig = field(default_factory=DataConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    layout: Layout = field(default_factory=Layout)
+    memory: MemoryConfig = field(default_factory=MemoryConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+    steps: int = 1000
+    stop_at: int | None = None
+    """Save and stop after this step, leaving the schedule as it is."""
+    seed: int = 0
+    dtype: DType = "bfloat16"
+    """Of weights and activations. Masters and gradients are at least float32."""
+    fp8: bool = False
+    """Run the large dense and expert matmuls in scaled FP8."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    init_from: Path | None = None
+    """A checkpoint, run or Hugging Face directory to take the weights and the model's config from."""
+    max_skipped: int = 5
+    """Stop when this many steps in a row have had a gradient that is not finite."""
+
+    # These are code, so only a recipe file can set them.
+    block: Suppress[BlockBuilder] = k3_block
+    feed: Suppress[Callable[["Recipe", Model], Feed]] = TextFeed
+    objective: Suppress[Objective] = field(default_factory=NextToken)
+
+    def __post_init__(self) -> None:
+        require_positive(self, "", may_be_zero=("seed",))
+        if self.fp8 and self.dtype != "bfloat16":
+            raise ConfigError(f"fp8 needs dtype=bfloat16, not {self.dtype}")
+
+    def build_model(self, mesh: Mesh) -> Model:
+        dtype = getattr(torch, self.dtype)
+        return build_model(self.model, mesh, dtype=dtype, block=self.block, seq_len=self.data.seq_len)

@@ -1,0 +1,182 @@
+"""A whole run: start or resume, then step, validate, log and save until the end or a signal."""
+
+import json
+import logging
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+
+from megak3.checkpoint import RunDirectory
+from megak3.engine.display import progress_display
+from megak3.engine.gpu import GpuMonitor
+from megak3.engine.launch import join_job, world_size
+from megak3.engine.layouts import check_layout
+from megak3.engine.metrics import Metrics, Sink, check_loggers, metrics_log
+from megak3.engine.recipe import Recipe
+from megak3.engine.trainer import Trainer
+from megak3.errors import ConfigError, TrainingError
+from megak3.hf import Weights, open_weights
+from megak3.parallel import Mesh
+
+logger = logging.getLogger("megak3")
+
+
+def train(recipe: Recipe, out: str | os.PathLike[str]) -> None:
+    """Train into the directory `out`, or go on from its newest whole checkpoint. Every rank calls this."""
+    recipe, weights = with_initial_weights(recipe)
+    check_layout(recipe, world_size())
+    check_loggers(recipe.log)
+    with join_job(recipe.layout, recipe.device) as mesh:
+        trainer = Trainer(recipe, mesh)
+        with closing(trainer.feed), RunDirectory(out, mesh.world, keep=recipe.checkpoint.keep) as directory:
+            Run(trainer, directory, weights).loop()
+
+
+def with_initial_weights(recipe: Recipe) -> tuple[Recipe, Weights | None]:
+    """The recipe with the model of its `init_from`, and those weights, checked against each other."""
+    if not recipe.init_from:
+        return recipe, None
+    weights = open_weights(recipe.init_from)
+    recipe = replace(recipe, model=weights.config)
+    weights.check(recipe.build_model(Mesh()).parts())
+    return recipe, weights
+
+
+class Run:
+    def __init__(self, trainer: Trainer, directory: RunDirectory, weights: Weights | None) -> None:
+        self.trainer, self.directory, self.recipe, self.mesh = (
+            trainer,
+            directory,
+            trainer.recipe,
+            trainer.mesh,
+        )
+        self.tokenizer_dir = trainer.feed.tokenizer_dir or (weights.tokenizer_dir if weights else None)
+        self.gpu = GpuMonitor(self.mesh.device) if self.mesh.device.type == "cuda" else None
+        recipe, self.state = self.recipe, trainer.state()
+        settings = {"model": asdict(recipe.model), "seed": recipe.seed, "dtype": recipe.dtype}
+        self.identity = json.loads(json.dumps(settings | trainer.feed.identity))
+
+        self.step = self.skipped = 0
+        if meta := directory.resume(self.state, self._refuse_changes):
+            self.step, self.skipped = meta["step"], meta["skipped"]
+            trainer.zero.load_masters()
+            trainer.feed.restore(meta["feed"])
+        else:
+            trainer.initialize(weights)
+        directory.reserve(self.state)
+
+    def loop(self) -> None:
+        recipe, last = self.recipe, min(self.recipe.steps, self.recipe.stop_at or self.recipe.steps)
+        if self.step >= last:
+            self._say(f"{self.directory.path} is already at step {self.step}; raise --steps to train further")
+            return
+        self._say(self._summary())
+        with self._sinks(last) as sinks, _termination() as terminated:
+            stop = False
+            while not stop:
+                self.step += 1
+                metrics, signalled = self._timed_step(terminated)
+                stop = signalled or self.step == last
+                self._count_skipped(metrics)
+                if recipe.eval.every and (self.step % recipe.eval.every == 0 or self.step == recipe.steps):
+                    metrics |= self.trainer.validate()
+                for sink in sinks:
+                    sink(metrics)
+                if self.skipped >= recipe.max_skipped:
+                    raise TrainingError(
+                        f"the gradient was not finite in {self.skipped} steps in a row, up to step {self.step}; "
+                        "the same command resumes from the last checkpoint: try a lower --optimizer.lr"
+                    )
+                self.directory.poll()
+                if stop or (recipe.checkpoint.every and self.step % recipe.checkpoint.every == 0):
+                    self._save()
+            self.directory.wait()
+        self._say(f"Saved step {self.step} in {self.directory.path}")
+
+    def _timed_step(self, terminated: threading.Event) -> tuple[Metrics, bool]:
+        """One step, and whether any rank was asked to stop. The only wait for the GPU is at the end."""
+        start = time.perf_counter()
+        results = self.trainer.step(self.step)
+        signalled = torch.full((), float(terminated.is_set()), dtype=torch.float64, device=self.mesh.device)
+        self.mesh.world.all_reduce(signalled, "max").wait()
+        *values, stop = torch.stack([*results.values(), signalled]).tolist()
+        seconds = time.perf_counter() - start
+
+        # -inf marks a statistic of layers that this model does not have.
+        metrics: Metrics = {"step": self.step}
+        metrics |= {name: value for name, value in zip(results, values, strict=True) if value != -math.inf}
+        flops, lr = metrics.pop("flops"), self.recipe.optimizer.rate(self.step, self.recipe.steps)
+        metrics |= {"lr": lr, "seconds": seconds, "tokens_per_s": metrics["tokens"] / seconds}
+        if self.gpu:
+            if self.gpu.peak_flops:
+                metrics["mfu"] = flops / seconds / self.mesh.world.size / self.gpu.peak_flops
+            metrics |= self.gpu.read()
+        return metrics, bool(stop)
+
+    def _count_skipped(self, metrics: Metrics) -> None:
+        self.skipped = 0 if math.isfinite(metrics["grad_norm"]) else self.skipped + 1
+        if self.skipped:
+            metrics["skipped"] = True
+            self._say(f"step {self.step} was skipped: its gradient is not finite", logging.WARNING)
+
+    def _save(self) -> None:
+        meta = {"step": self.step, "skipped": self.skipped, "identity": self.identity}
+        meta["feed"] = self.trainer.feed.state()
+        config = self.recipe.model
+        self.directory.save(self.step, self.state, config=config, meta=meta, tokenizer_dir=self.tokenizer_dir)
+
+    def _refuse_changes(self, meta: dict[str, Any]) -> None:
+        if changes := list(_differences(meta["identity"], self.identity)):
+            raise ConfigError(
+                f"cannot resume {self.directory.path}: {'; '.join(changes)}. Change that back, or start "
+                "a new run from its weights with --init-from and another --out"
+            )
+
+    def _summary(self) -> str:
+        size, layout, ranks = self.trainer.model.size, self.recipe.layout, self.mesh.world.size
+        axes = f"dp {layout.dp(ranks)}, pp {layout.pp} × {layout.vp}, cp {layout.cp}, tp {layout.tp}, ep {layout.ep}"
+        return (
+            f"{f'Resuming after step {self.step}' if self.step else 'Starting'}: {size.parameters:,} parameters "
+            f"({size.active:,} active) in {self.recipe.dtype}, {ranks} {self.mesh.device.type} rank(s) ({axes})"
+        )
+
+    def _say(self, message: str, level: int = logging.INFO) -> None:
+        if self.mesh.rank == 0:
+            logger.log(level, "%s", message)
+
+    @contextmanager
+    def _sinks(self, last: int) -> Iterator[list[Sink]]:
+        with ExitStack() as stack:
+            outputs = [
+                metrics_log(self.directory.path, self.recipe.log, self.step),
+                progress_display(self.step, last),
+            ]
+            yield [stack.enter_context(output) for output in outputs if self.mesh.rank == 0]
+
+
+def _differences(saved: Any, now: Any, name: str = "") -> Iterator[str]:
+    """Only what the checkpoint recorded is compared, so that a later release may add settings."""
+    if isinstance(saved, dict) and isinstance(now, dict):
+        for key in saved:
+            yield from _differences(saved[key], now.get(key), f"{name}.{key}" if name else key)
+    elif saved != now:
+        yield f"{name} was {saved} and is now {now}"
+
+
+@contextmanager
+def _termination() -> Iterator[threading.Event]:
+    """SIGTERM lets the step finish and be saved."""
+    requested = threading.Event()
+    previous = signal.signal(signal.SIGTERM, lambda *_: requested.set())
+    try:
+        yield requested
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,141 @@
+"""The activation store: everything that backward needs passes through here, under a policy from the config."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megak3.kernels.quantize import from_fp8_blocks, to_fp8_blocks
+from megak3.layers.base import Rebuild
+from megak3.parallel.host import SideStream, host_empty
+
+SMALLEST = 1024  # elements; a smaller tensor is not worth a kernel launch
+
+
+@dataclass(frozen=True)
+class MemoryConfig:
+    """The three lists name kinds of layer (kda, mla, moe, mlp) or say `all`, and may be combined."""
+
+    rebuild: bool = True
+    """Compute cheap results again in backward: mixes, convolutions, gates and thin projections."""
+    recompute: tuple[str, ...] = ()
+    """Keep only these layers' inputs, and run their forward again in backward."""
+    fp8: tuple[str, ...] = ()
+    """Store what these layers keep in block-wise FP8. This rounds their gradients."""
+    offload: tuple[str, ...] = ()
+    """Move what these layers keep to pinned host memory, and fetch it one layer ahead."""
+    offload_grads: bool = False
+    """Keep gradient shards in host memory. Gradients are then sharded as under ZeRO-2."""
+    offload_optimizer: bool = False
+    """Keep master weights and optimizer state in host memory, and update them there."""
+
+    def policy(self, kind: str) -> "Policy":
+        # The head's backward follows its forward at once, and the embedding keeps nothing.
+        lists = (self.recompute, self.fp8, self.offload)
+        chosen = [kind not in ("embedding", "head") and (kind in kinds or "all" in kinds) for kinds in lists]
+        return Policy(self.rebuild, *chosen)
+
+
+class Policy(NamedTuple):
+    rebuild: bool
+    recompute: bool
+    fp8: bool
+    offload: bool
+
+
+class _Stored:
+    """One storage's contents, in FP8 or on the host or both."""
+
+    def __init__(self, flat: Tensor, fp8: bool) -> None:
+        self.dtype, self.device, self.fp8 = flat.dtype, flat.device, fp8
+        self.tensors = list(to_fp8_blocks(flat)) if fp8 else [flat]
+
+    def get(self) -> Tensor:
+        if self.fp8:
+            self.tensors, self.fp8 = [from_fp8_blocks(self.tensors[0], self.tensors[1], self.dtype)], False
+        return self.tensors[0]
+
+
+class _Rebuilt:
+    """The outputs of a cheap function, made when backward first asks for one."""
+
+    def __init__(self, function: Callable[..., Tensor | tuple[Tensor, ...]], inputs: list["Saved"]) -> None:
+        self.function, self.inputs = function, inputs
+        self.outputs: tuple[Tensor, ...] = ()
+
+    def get(self, index: int) -> Tensor:
+        if not self.outputs:
+            with torch.no_grad():
+                outputs = self.function(*(load() for load in self.inputs))
+            self.outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        return self.outputs[index]
+
+
+Saved = Callable[[], Tensor]
+
+
+class Stash:
+    """What one unit keeps for one micro-batch. Views of one storage are stored once.
+
+    `resident` tensors outlive the unit (weights and closed blocks), so storing a copy would save nothing.
+    """
+
+    def __init__(self, policy: Policy, dtype: torch.dtype, resident: Iterable[Tensor]) -> None:
+        self.policy, self._dtype = policy, dtype
+        self._resident = {x.untyped_storage() for x in resident} if policy.fp8 or policy.offload else set()
+        self._stored: dict[torch.UntypedStorage, _Stored] = {}
+        self._rebuilt: dict[Rebuild, _Rebuilt] = {}
+        self._away: list[_Stored] = []
+        self._arrive: Callable[[], None] | None = None
+
+    def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
+        return torch.autograd.graph.saved_tensors_hooks(self.save, lambda saved: saved())
+
+    def save(self, x: Tensor) -> Saved:
+        storage, geometry = x.untyped_storage(), (x.shape, x.stride(), x.storage_offset())
+        if self.policy.rebuild and "rebuild" in vars(storage):
+            rebuild, index = vars(storage)["rebuild"]
+            if rebuild not in self._rebuilt:
+                self._rebuilt[rebuild] = _Rebuilt(rebuild.function, [self.save(u) for u in rebuild.inputs])
+            rebuilt = self._rebuilt[rebuild]
+            return lambda: rebuilt.get(index).as_strided(*geometry)
+
+        fp8 = self.policy.fp8 and x.dtype == self._dtype  # statistics in a wider dtype stay exact
+        movable = x.is_floating_point() and x.itemsize > 1 and x.numel() >= SMALLEST
+        if not (fp8 or self.policy.offload) or not movable or storage in self._resident:
+            return x.detach().detach
+        if storage not in self._stored:
+            self._stored[storage] = _Stored(
+                x.detach().as_strided((storage.nbytes() // x.itemsize,), (1,), 0), fp8
+            )
+        stored = self._stored[storage]
+        return lambda: stored.get().as_strided(*geometry)
+
+    def seal(self, side: SideStream) -> Callable[[], None]:
+        """Forward is over. Start offloading; the GPU's copies live until the result is called and dropped."""
+        self._away = list(self._stored.values()) if self.policy.offload else []
+        self._stored, self._rebuilt = {}, {}
+        return self._move(side, lambda x, device: host_empty(x))
+
+    def prefetch(self, side: SideStream) -> None:
+        if self._arrive is None:
+            self._arrive = self._move(side, lambda x, device: torch.empty_like(x, device=device))
+            self._away = []
+
+    def fetch(self, side: SideStream) -> None:
+        self.prefetch(side)
+        if self._arrive:
+            self._arrive()
+        self._arrive = None
+
+    def _move(self, side: SideStream, room: Callable[[Tensor, torch.device], Tensor]) -> Callable[[], None]:
+        pairs = []
+        for stored in self._away:
+            targets = [room(x, stored.device) for x in stored.tensors]
+            pairs += zip(targets, stored.tensors, strict=True)
+            stored.tensors = targets
+        if not pairs:
+            return lambda: None
+        return side.run(lambda: [target.copy_(source, non_blocking=True) for target, source in pairs])

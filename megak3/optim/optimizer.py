@@ -1,0 +1,84 @@
+"""One optimizer step over ZeRO's shards. Unless state is offloaded, the host never waits for the GPU."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from megak3.kernels.update import adamw_step, muon_apply, muon_direction
+from megak3.layers import GatedMLA
+from megak3.layers.moe import Router
+from megak3.model import Model
+from megak3.optim.balance import balance_routers
+from megak3.optim.config import OptimizerConfig
+from megak3.optim.muon import Orthogonalizer
+from megak3.optim.qk_clip import clip_attention
+from megak3.parallel.bucket import Bucket
+from megak3.parallel.host import host_empty
+from megak3.parallel.zero import Zero
+
+
+class Optimizer:
+    def __init__(self, config: OptimizerConfig, model: Model, zero: Zero) -> None:
+        self.config, self.mesh, self.zero = config, model.mesh, zero
+        self.muon = [bucket for bucket in zero.trained if bucket.rule == "muon"]
+        self.adamw = [bucket for bucket in zero.trained if bucket.rule != "muon"]
+        self.orthogonalize = Orthogonalizer(self.muon, model.mesh.stage)
+        self.attention = [m for m in model.modules() if isinstance(m, GatedMLA) and m.q_up.requires_grad]
+        self.routers = [m for m in model.modules() if isinstance(m, Router) and m.weight.requires_grad]
+
+    @torch.no_grad()
+    def step(self, step: int, lr: float) -> dict[str, Tensor]:
+        """Update, or change nothing if a gradient is not finite. The caller takes each result's maximum over pp."""
+        config, zero, stage = self.config, self.zero, self.mesh.stage
+        norm = self._grad_norm()
+        valid = norm.isfinite()
+        scale = (config.grad_clip / norm).clamp(max=1).where(valid, torch.nan)
+        scale = scale.to(zero.buckets[0].state["weight"])
+
+        # A shard of `values` is about to be rewritten, so it can hold Muon's direction meanwhile.
+        for bucket in self.muon:
+            with _beside_state(bucket) as (grad, direction):
+                muon_direction(grad, bucket.state["momentum"], direction, scale, beta=config.momentum)
+        self.orthogonalize()
+        for bucket in self.muon:
+            values = bucket.shard(bucket.values)
+            muon_apply(bucket.state["weight"], values, scale, lr=lr, weight_decay=config.weight_decay)
+        for bucket in self.adamw:
+            master, *moments = bucket.state.values()
+            decay = config.weight_decay if bucket.rule == "adamw" else 0.0
+            with _beside_state(bucket) as (grad, values):
+                adamw_step(
+                    master, grad, moments[0], moments[1], values, scale,
+                    lr=lr, betas=config.betas, eps=config.eps, weight_decay=decay, step=step,
+                )  # fmt: skip
+
+        peak = imbalance = norm.new_full((), -torch.inf)
+        if self.attention:
+            peak = clip_attention(self.attention, zero, stage, config.qk_clip, valid)
+        if self.routers:
+            imbalance = balance_routers(self.routers, zero, stage, config.bias_momentum, valid)
+        zero.publish(zero.trained)
+        return {"grad_norm": norm, "max_attention_logit": peak, "expert_imbalance": imbalance}
+
+    def _grad_norm(self) -> Tensor:
+        """Shards do not overlap, so each logical parameter counts once."""
+        device = self.mesh.device
+        squares = torch.zeros((), dtype=torch.float64, device=device)
+        if grads := [bucket.grad for bucket in self.zero.trained]:
+            if grads[0].device != device:
+                torch.cuda.synchronize(device)  # offloaded shards are still on their way to the host
+            squares += torch.stack(torch._foreach_norm(grads)).double().square().sum().to(device)
+        self.mesh.world.all_reduce(squares).wait()
+        return squares.sqrt()
+
+
+@contextmanager
+def _beside_state(bucket: Bucket) -> Iterator[tuple[Tensor, Tensor]]:
+    """The gradient, and room for the new shard of values, on the device of the optimizer's state."""
+    device, values = bucket.state["weight"].device, bucket.shard(bucket.values)
+    room = values if device == values.device else host_empty(values)
+    yield bucket.grad.to(device), room
+    if room is not values:
+        values.copy_(room, non_blocking=True)

@@ -1,0 +1,71 @@
+"""The built-in recipes, and recipes in files."""
+
+import runpy
+from pathlib import Path
+
+from megak3.data import DataConfig
+from megak3.engine.recipe import CheckpointConfig, EvalConfig, Recipe
+from megak3.errors import ConfigError
+from megak3.model import K3, K3_3B, K3_SLICE, K3_SMALL, K3_TINY
+from megak3.optim import OptimizerConfig
+
+__all__ = ["k3", "k3_3b", "k3_slice", "k3_small", "k3_tiny", "load_recipe"]
+
+
+def k3_tiny() -> Recipe:
+    """Every kind of text layer, small enough for a laptop."""
+    return Recipe(
+        model=K3_TINY,
+        data=DataConfig(seq_len=128, global_batch=16, micro_batch=4),
+        optimizer=OptimizerConfig(lr=5e-3),
+        checkpoint=CheckpointConfig(every=50),
+        eval=EvalConfig(every=50, batches=4),
+        steps=150,
+        dtype="float32",
+    )
+
+
+def k3_small() -> Recipe:
+    """292M parameters: a couple of minutes on one GPU."""
+    return Recipe(
+        model=K3_SMALL,
+        data=DataConfig(seq_len=2048, global_batch=16, micro_batch=16),
+        optimizer=OptimizerConfig(lr=2e-3),
+        eval=EvalConfig(every=50, batches=4),
+        steps=400,
+    )
+
+
+def k3_3b() -> Recipe:
+    """3.3B parameters, which train on one 80 GB GPU."""
+    return Recipe(model=K3_3B, data=DataConfig(seq_len=8192, global_batch=16, micro_batch=2))
+
+
+def k3_slice() -> Recipe:
+    """Four layers at K3's width, with one expert-parallel rank's experts: a benchmark."""
+    return Recipe(model=K3_SLICE, data=DataConfig(seq_len=8192, global_batch=8, micro_batch=1))
+
+
+def k3() -> Recipe:
+    """The released 2.78T model. It needs a layout, and data from its own tokenizer."""
+    return Recipe(
+        model=K3,
+        data=DataConfig(seq_len=8192, global_batch=8192, micro_batch=1),
+        optimizer=OptimizerConfig(lr=2e-4),
+        steps=100_000,
+    )
+
+
+BUILT_IN = {"k3-tiny": k3_tiny, "k3-small": k3_small, "k3-3b": k3_3b, "k3-slice": k3_slice, "k3": k3}
+
+
+def load_recipe(name: str) -> Recipe:
+    """A built-in name, or a Python file that defines `recipe() -> Recipe`. The file is run, like a script."""
+    if name in BUILT_IN:
+        return BUILT_IN[name]()
+    if not (name.endswith(".py") and Path(name).is_file()):
+        raise ConfigError(f"the recipe {name!r} is neither a .py file nor one of {', '.join(BUILT_IN)}")
+    make = runpy.run_path(name).get("recipe")
+    if not (callable(make) and isinstance(recipe := make(), Recipe)):
+        raise ConfigError(f"{name} must define a function `recipe()` that returns a megak3.Recipe")
+    return recipe
