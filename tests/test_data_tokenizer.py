@@ -134,6 +134,7 @@ def test_end_of_document_token(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": {"content": "<stop>"}}))
     assert load_tokenizer(path).eos_id == load_tokenizer(tmp_path).eos_id == 3
     assert load_tokenizer(path, eos="<p>").eos_id == 4
+    assert load_tokenizer(path, eos="b").eos_id == 2
 
 
 @pytest.mark.parametrize("kind", ["bytes", "json", "tiktoken"])

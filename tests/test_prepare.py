@@ -2,6 +2,7 @@ import bz2
 import errno
 import gzip
 import json
+import signal
 import struct
 import tracemalloc
 from itertools import pairwise
@@ -135,6 +136,11 @@ def test_choice_of_field(run):
     assert run(files, field="body") == as_bytes(TEXTS * 2)
 
 
+def test_choice_of_format(run):
+    assert run({"part-0": jsonl(TEXTS)}, format="jsonl") == as_bytes(TEXTS)
+    assert run({"a.json": b"[]\n"}, format="text") == as_bytes(["[]\n"])
+
+
 def test_workers_change_nothing_and_the_output_trains(run, tmp_path, monkeypatch):
     monkeypatch.setattr("megak3.data.prepare._CHUNK", 300)
     texts = [f"hello {n} <|open|>" + " it's" * (n % 7) for n in range(100)]
@@ -211,6 +217,22 @@ def test_a_full_disk_keeps_the_earlier_corpus(run, tmp_path, monkeypatch):
     monkeypatch.setattr("os.fsync", full)
     with pytest.raises(DataError, match=r"cannot write .*No space left"):
         run({"new.txt": b"new"})
+    assert snapshot(tmp_path / "out") == before
+
+
+def test_sigterm_leaves_nothing(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda descriptor: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        run({"a.txt": b"a"})
+    assert not list((tmp_path / "out").iterdir())
+
+
+def test_a_foreign_tokenizer_folder_is_not_replaced(run, tmp_path):
+    run({"a.txt": b"a"})
+    (tmp_path / "out/c.v1.tokenizer/notes.txt").write_text("mine")
+    before = snapshot(tmp_path / "out")
+    with pytest.raises(DataError, match="would be replaced"):
+        run({"a.txt": b"b"})
     assert snapshot(tmp_path / "out") == before
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -23,6 +24,7 @@ def prepare(
     *,
     tokenizer: str,
     out: Path,
+    format: Literal["auto", "text", "jsonl", "parquet"] = "auto",
     field: str = "text",
     document: Literal["file", "paragraph", "line"] = "file",
     glob: str = "*",
@@ -34,10 +36,10 @@ def prepare(
     """Tokenise text into OUT.bin and OUT.idx, for `megak3 train --data.train OUT`.
 
     Args:
-        files: Files or folders. `.parquet` is Parquet; `.jsonl`, `.ndjson` and `.json` hold one object
-            per line; anything else is UTF-8 text. `.gz`, `.zst` and `.bz2` are decompressed.
+        files: Files or folders. `.gz`, `.zst` and `.bz2` files are decompressed.
         tokenizer: `bytes`, a Hub name, a tokenizer.json, a tiktoken.model, or a folder that holds one.
         out: The prefix of the files to write. Earlier files of that name are replaced on success.
+        format: `auto` goes by the name: .jsonl, .ndjson and .json are JSONL, and unknown endings are text.
         field: The JSONL key or Parquet column that holds the text.
         document: What counts as one document in a text file. Blank lines separate paragraphs.
         glob: In folders, read only the files whose names match, such as '*.jsonl.gz'.
@@ -74,11 +76,11 @@ def prepare(
         show(tally.bytes_read)
 
     loaded = load_tokenizer(tokenizer, eos=eos)
-    with _progress(size) as show:
+    with _sigterm_unwinds(), _progress(size) as show:
         prefixes = prepare_corpus(
             paths,
             out,
-            reader=Reader(field, document, on_bad if skip_bad else None),
+            reader=Reader(field, document, format, on_bad if skip_bad else None),
             tokenizer=loaded,
             valid_fraction=valid_fraction,
             workers=workers,
@@ -99,6 +101,16 @@ def prepare(
         f"--data.{name} {shlex.quote(str(p))}" for name, p in zip(("train", "valid"), prefixes, strict=False)
     ]
     print(f"Train with {' '.join(flags)} and a model.vocab_size of at least {loaded.vocab_size}.")
+
+
+@contextmanager
+def _sigterm_unwinds() -> Iterator[None]:
+    """A job that its scheduler cancels removes its scratch files too."""
+    earlier = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -20,7 +20,7 @@ import numpy as np
 
 from megak3.data.corpus import CorpusWriter
 from megak3.data.records import Piece, Reader
-from megak3.data.tokenizer import Tokenizer, load_tokenizer
+from megak3.data.tokenizer import Tokenizer, holds_only_a_tokenizer, load_tokenizer
 from megak3.errors import ConfigError, DataError
 
 _CHUNK = 500_000  # characters sent to a worker at a time
@@ -65,12 +65,17 @@ def prepare_corpus(
         raise ConfigError(f"--workers {workers} must be at least 1")
     if not out.name or out.name == "..":
         raise ConfigError(f"--out {out} must end in a name for the files, as in {out / 'corpus'}")
+    prefixes = [out, Path(f"{out}.valid")] if valid_fraction else [out]
+    for folder in (Path(f"{prefix}.tokenizer") for prefix in prefixes):
+        if folder.exists() and not holds_only_a_tokenizer(folder):
+            raise DataError(
+                f"{folder} would be replaced, but `prepare` did not write it; choose another --out"
+            )
+    probe = replace(reader, on_bad=(lambda error: None) if reader.on_bad else None)
     for path in files:  # a wrong format or field in the last file shows now, and not hours later
         with _open(path) as file:
-            if reader.on_bad is None:
-                next(reader.pieces(path, file), None)
+            next(probe.pieces(path, file), None)
 
-    prefixes = [out, Path(f"{out}.valid")] if valid_fraction else [out]
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{out.name}.partial-", dir=out.parent) as scratch:

@@ -18,9 +18,10 @@ MAX_RECORD = 32_000_000  # characters in a JSONL line or a Parquet value, which 
 PIECE = 1_000_000  # characters of a text file that are tokenised at a time
 
 _CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
-_JSONL = (".jsonl", ".ndjson", ".json")
+_FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "parquet"}
 _GENERATED = (".bin", ".idx", ".tokenizer", "__pycache__")
 
+Format = Literal["auto", "text", "jsonl", "parquet"]
 TextUnit = Literal["file", "paragraph", "line"]
 
 
@@ -64,25 +65,29 @@ class Reader:
     """The JSONL key or Parquet column that holds the text."""
     unit: TextUnit
     """What counts as a document in a text file."""
+    format: Format = "auto"
+    """`auto` goes by each file's name."""
     on_bad: Callable[[DataError], None] | None = None
     """Is told of each bad JSONL or Parquet record, which is then skipped. None: the error is raised."""
 
     def pieces(self, path: Path, file: BinaryIO) -> Iterator[Piece]:
-        """The documents of `file`, which is `path` opened. The name gives the format."""
-        name, suffix = path.name.lower(), path.suffix.lower()
+        """The documents of `file`, which is `path` opened."""
+        suffix = path.suffix.lower()
+        inner = Path(path.stem).suffix.lower() if suffix in _CODECS else suffix
+        form = _FORMATS.get(inner, "text") if self.format == "auto" else self.format
         try:
-            if suffix == ".parquet":
+            if form == "parquet":
                 yield from self._documents(f"{path}, row", _parquet_rows(path, file, self.field))
                 return
             stream = pa.CompressedInputStream(file, _CODECS[suffix]) if suffix in _CODECS else file
             # Bytes that are not UTF-8 are let through here, so that they can be reported with their line.
             with io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape") as text:
-                if name.removesuffix(suffix if suffix in _CODECS else "").endswith(_JSONL):
+                if form == "jsonl":
                     yield from self._documents(f"{path}, line", _jsonl_lines(text))
                 else:
                     yield from _text_pieces(_text_lines(path, text), self.unit)
         except (OSError, UnicodeError, pa.ArrowException) as error:
-            raise DataError(f"{path} is damaged, cut short or not a {suffix} file: {error}") from error
+            raise DataError(f"{path} is damaged, cut short or in another format: {error}") from error
 
     def _documents(self, place: str, records: Iterable[tuple[int, str | dict[str, Any]]]) -> Iterator[Piece]:
         for number, record in records:

@@ -51,12 +51,12 @@ class Tokenizer(ABC):
 
     def __init__(self, files: Mapping[str, bytes], specials: Mapping[str, int], eos: str | None) -> None:
         self._files, self._specials = dict(files), specials
-        config = json.loads(files.get(_CONFIG, b"{}"))
-        named = eos or config.get("eos_token") or next((name for name in _USUAL_EOS if name in specials), "")
-        if not named:
+        named = eos or next((name for name in _USUAL_EOS if name in specials), None)
+        if named is None:
             raise DataError("it has no end-of-document token; choose one with `prepare --eos TOKEN`")
-        self.eos_id = self.special(named["content"] if isinstance(named, dict) else named)
-        if named != config.get("eos_token"):
+        self.eos_id = self.special(named)
+        if named != _configured_eos(files):
+            config = json.loads(files.get(_CONFIG, b"{}"))
             plain = {"tokenizer_class": "PreTrainedTokenizerFast"} if _JSON in files else {}
             self._files[_CONFIG] = json.dumps(plain | config | {"eos_token": named}, indent=2).encode()
 
@@ -80,6 +80,11 @@ class Tokenizer(ABC):
         Path(directory).mkdir(parents=True, exist_ok=True)
         for name, content in self._files.items():
             Path(directory, name).write_bytes(content)
+
+
+def _configured_eos(files: Mapping[str, bytes]) -> str | None:
+    token = json.loads(files.get(_CONFIG, b"{}")).get("eos_token")
+    return token["content"] if isinstance(token, dict) else token
 
 
 def _special_ids(names: Mapping[int, str], first: int, count: int) -> dict[str, int]:
@@ -146,6 +151,7 @@ class JsonTokenizer(Tokenizer):
         vocab = backend.get_vocab()
         self.vocab_size = max(vocab.values()) + 1
         added = [token["content"] for token in spec.get("added_tokens", [])]
+        added += [eos] if eos in vocab else []  # a tokenizer with no special token can lend an ordinary one
         super().__init__(files, {name.removeprefix(_HIDDEN): vocab[name] for name in added}, eos)
 
     def encode(self, text: str) -> list[int]:
@@ -207,9 +213,12 @@ class KimiTokenizer(Tokenizer):
 def _kimi_pieces(text: str) -> Iterator[str]:
     """Kimi cuts long texts, and long runs of whitespace or of anything else, before it merges bytes."""
     long_run = rf"(?<!\s)\s{{{_KIMI_MAX_RUN + 1},}}|(?<!\S)\S{{{_KIMI_MAX_RUN + 1},}}"
+    half = (_KIMI_MAX_RUN + 1) // 2
     for start in range(0, len(text), _KIMI_MAX_TEXT):
         part = text[start : start + _KIMI_MAX_TEXT]
-        runs = re.finditer(long_run, part)
+        # That search is slow. A long run fills one of these windows, and nearly no text has such a window.
+        windows = (part[at : at + half] for at in range(0, len(part) - half + 1, half))
+        runs = re.finditer(long_run, part) if any(re.fullmatch(r"\s++|\S++", w) for w in windows) else ()
         cuts = [cut for run in runs for cut in range(run.start() + _KIMI_MAX_RUN, run.end(), _KIMI_MAX_RUN)]
         yield from (part[a:b] for a, b in pairwise([0, *cuts, len(part)]))
 
@@ -226,10 +235,11 @@ def load_tokenizer(spec: str | Path, *, eos: str | None = None) -> Tokenizer:
         raise DataError(f"tokenizer {spec} has neither a {_JSON} nor a {_TIKTOKEN}; {_CHOICES}")
     try:
         files = {name: path.read_text(encoding="utf-8-sig").encode() for name, path in paths.items()}
+        eos = eos or _configured_eos(files)
         if _TIKTOKEN in files:
             return KimiTokenizer(files, eos)
         if files[_JSON] == ByteTokenizer()._files[_JSON]:
-            return ByteTokenizer(eos or json.loads(files.get(_CONFIG, b"{}")).get("eos_token"))
+            return ByteTokenizer(eos)
         return JsonTokenizer(files, eos)
     except DataError as error:
         raise DataError(f"tokenizer {spec}: {error}") from error
@@ -263,6 +273,10 @@ def _hub_files(name: str) -> dict[str, Path]:
                     f"tokenizer {name} is no local path, and the Hub did not give it ({reason}); {_CHOICES}"
                 ) from error
     return paths
+
+
+def holds_only_a_tokenizer(folder: Path) -> bool:
+    return folder.is_dir() and all(path.name in _FILES for path in folder.iterdir())
 
 
 def same_vocabulary(first: Path, second: Path) -> bool:
