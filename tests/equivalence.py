@@ -109,7 +109,7 @@ def train_rank(recipe):
 
 def outcome(recipe, world_size):
     """Every metric and every whole tensor. The ranks' pieces must tile each tensor exactly once."""
-    if world_size == 1 and recipe.device == "cpu":
+    if world_size == 1:
         ranks = [train_rank(recipe)]
     else:
         ranks = run_ranks(world_size, train_rank, recipe, device=recipe.device)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Feed(Protocol):
-    """All ranks of one data-parallel replica must get the same micro-batches, and all replicas equally many."""
+    """All ranks of a data-parallel replica must get the same micro-batches, and all replicas as many."""
 
     tokenizer_dir: Path | None
     identity: dict[str, Any]

@@ -92,7 +92,7 @@ class Run:
                     sink(metrics)
                 if self.skipped >= recipe.max_skipped:
                     raise TrainingError(
-                        f"the gradient was not finite in {self.skipped} steps in a row, up to step {self.step}; "
+                        f"{self.skipped} steps in a row, up to {self.step}, had a non-finite gradient; "
                         "the same command resumes from the last checkpoint: try a lower --optimizer.lr"
                     )
                 self.directory.poll()
@@ -141,11 +141,14 @@ class Run:
             )
 
     def _summary(self) -> str:
-        size, layout, ranks = self.trainer.model.size, self.recipe.layout, self.mesh.world.size
-        axes = f"dp {layout.dp(ranks)}, pp {layout.pp} × {layout.vp}, cp {layout.cp}, tp {layout.tp}, ep {layout.ep}"
+        size, mesh = self.trainer.model.size, self.mesh
+        start = f"Resuming after step {self.step}" if self.step else "Starting"
+        axes = ", ".join(
+            f"{group.axis} {group.size}" for group in (mesh.pp, mesh.dp, mesh.cp, mesh.tp, mesh.ep)
+        )
         return (
-            f"{f'Resuming after step {self.step}' if self.step else 'Starting'}: {size.parameters:,} parameters "
-            f"({size.active:,} active) in {self.recipe.dtype}, {ranks} {self.mesh.device.type} rank(s) ({axes})"
+            f"{start}: {size.parameters:,} parameters ({size.active:,} active) in {self.recipe.dtype}, "
+            f"on {mesh.world.size} {mesh.device.type} rank(s) ({axes})"
         )
 
     def _say(self, message: str, level: int = logging.INFO) -> None:

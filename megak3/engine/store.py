@@ -1,4 +1,4 @@
-"""The activation store: everything that backward needs passes through here, under a policy from the config."""
+"""The activation store: all that backward needs passes through here, under a policy from the config."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass

@@ -105,7 +105,7 @@ class TrainingWorker(ForwardWorker):
 
     def weights(self, unit: int, micro_batch: int) -> None:
         layer = self.model.units[unit]
-        with self.span("weights", layer.kind):
+        with self.span("weights", layer.kind), torch.no_grad():
             for parameter, add_into in self._deferred.pop((unit, micro_batch), ()):
                 self.zero.add_grad(parameter, add_into)
             self.zero.finish_unit(layer, last=micro_batch == len(self.batches) - 1)

@@ -1,4 +1,4 @@
-"""Quantile Balancing: set each expert's bias so that it would have got its fair share of this step's tokens."""
+"""Quantile Balancing: set the biases that would have given each expert its fair share of this step."""
 
 from collections.abc import Sequence
 

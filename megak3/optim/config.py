@@ -28,7 +28,7 @@ class OptimizerConfig:
     qk_clip: float = 100.0
     """The largest attention logit that an MLA head may keep; inf turns QK-clip off."""
     bias_momentum: float = 0.0
-    """Moving average of the router biases: 0 takes each step's quantiles as they are, 1 freezes the biases."""
+    """Moving average of the router biases: 0 takes each step's quantiles, and 1 freezes the biases."""
 
     def __post_init__(self) -> None:
         def require(name: str, holds: bool, condition: str) -> None:

@@ -17,8 +17,8 @@ class Orthogonalizer:
     """Works in place on the buckets' shards of `values`, which hold the update directions at that point."""
 
     def __init__(self, buckets: Sequence[Bucket], stage: Group) -> None:
-        shares = (_Share(wave, stage.counted_as("muon")) for wave in plan_waves(buckets))
-        self.shares = [share for share in shares if share.owned or share.lent]
+        # Waves in which this rank has no part stay in the list: all ranks must interleave the rest alike.
+        self.shares = [_Share(wave, stage.counted_as("muon")) for wave in plan_waves(buckets)]
 
     def __call__(self) -> None:
         """While one wave is computed, the next one's fragments arrive and the last one's return."""

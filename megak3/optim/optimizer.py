@@ -20,8 +20,11 @@ from megak3.parallel.zero import Zero
 
 
 class Optimizer:
-    def __init__(self, config: OptimizerConfig, model: Model, zero: Zero) -> None:
+    def __init__(self, config: OptimizerConfig, model: Model, zero: Zero, *, on_host: bool) -> None:
         self.config, self.mesh, self.zero = config, model.mesh, zero
+        for bucket in zero.buckets:
+            moments = {"frozen": (), "muon": ("momentum",)}.get(bucket.rule, ("exp_avg", "exp_avg_sq"))
+            bucket.state = {kind: bucket.new_shard(on_host=on_host) for kind in ("weight", *moments)}
         self.muon = [bucket for bucket in zero.trained if bucket.rule == "muon"]
         self.adamw = [bucket for bucket in zero.trained if bucket.rule != "muon"]
         self.orthogonalize = Orthogonalizer(self.muon, model.mesh.stage)
@@ -30,7 +33,7 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, step: int, lr: float) -> dict[str, Tensor]:
-        """Update, or change nothing if a gradient is not finite. The caller takes each result's maximum over pp."""
+        """Update, or change nothing if a gradient is not finite. The results cover this rank's layers."""
         config, zero, stage = self.config, self.zero, self.mesh.stage
         norm = self._grad_norm()
         valid = norm.isfinite()

@@ -12,14 +12,11 @@ from megak3.parallel.sharding import Piece, sharding_of
 
 ALIGNMENT = 128  # elements: keeps every parameter and shard aligned for vector loads and TMA
 
-_STATE = {"muon": ("momentum",), "adamw": ("exp_avg", "exp_avg_sq"), "frozen": ()}
-_STATE["adamw-no-decay"] = _STATE["adamw"]
-
 
 class Bucket:
     """The parameters share a dtype, an update rule and a group of replicas, and become views of `values`."""
 
-    def __init__(self, parameters: Sequence[nn.Parameter], *, offload_state: bool) -> None:
+    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
         first = parameters[0]
         self.rule, self.group = sharding_of(first).rule, sharding_of(first).replicas
         *starts, total = accumulate((_round_up(p.numel(), ALIGNMENT) for p in parameters), initial=0)
@@ -29,8 +26,7 @@ class Bucket:
         for parameter in parameters:
             parameter.data = self.view(self.values, parameter)
 
-        self.state = {kind: self.new_shard(on_host=offload_state) for kind in ("weight", *_STATE[self.rule])}
-        """Shards of the master weights and the optimizer's state."""
+        self.state: dict[str, Tensor] = {}  # the optimizer's shards: the master "weight", and its moments
         self.grad = self.whole_grad = torch.empty(0)  # this rank's shard, and what backward adds to
         self.gathering = Pending()
 

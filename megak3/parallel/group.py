@@ -12,6 +12,9 @@ from torch import Tensor
 Message = tuple[int, Tensor]  # the peer's global rank, and a contiguous tensor
 
 _REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+# torch 2.13 renamed these two.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 class Meter:
@@ -73,13 +76,13 @@ class Group:
         """Concatenate along dimension 0. `part` may be this rank's slice of `whole`."""
         if self.size == 1:
             return _copy(whole, part)
-        return self._start(part.nbytes * (self.size - 1), dist.all_gather_into_tensor, whole, part)
+        return self._start(part.nbytes * (self.size - 1), _all_gather, whole, part)
 
     def reduce_scatter(self, part: Tensor, whole: Tensor) -> Pending:
         """Sum, and split along dimension 0. `part` may be this rank's slice of `whole`."""
         if self.size == 1:
             return _copy(part, whole)
-        return self._start(part.nbytes * (self.size - 1), dist.reduce_scatter_tensor, part, whole)
+        return self._start(part.nbytes * (self.size - 1), _reduce_scatter, part, whole)
 
     def all_to_all(
         self, out: Tensor, x: Tensor, out_rows: list[int] | None = None, rows: list[int] | None = None

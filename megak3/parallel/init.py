@@ -26,15 +26,16 @@ def constant(value: float) -> Init:
     return lambda u: torch.full_like(u, value)
 
 
-def initialize(pieces: Iterable[Piece], seed: int) -> None:
+def initialize(pieces: Iterable[Piece], seed: int, device: torch.device) -> None:
+    """`device` does the arithmetic, wherever the pieces lie."""
     for piece in pieces:
         digest = hashlib.blake2b(f"{seed}/{piece.part.name}".encode(), digest_size=8).digest()
         key = int.from_bytes(digest, signed=True)
         row = piece.offset[0]
         for rows in piece.data.split(max(1, _CHUNK // piece.data[0].numel())):
-            position = torch.zeros((), dtype=torch.int64, device=rows.device)
+            position = torch.zeros((), dtype=torch.int64, device=device)
             for start, count, n in zip((row, *piece.offset[1:]), rows.shape, piece.part.shape, strict=True):
-                position = position[..., None] * n + torch.arange(start, start + count, device=rows.device)
+                position = position[..., None] * n + torch.arange(start, start + count, device=device)
             rows.copy_(piece.part.init(_hash_to_uniform(position, key, wide(rows.dtype))))
             row += len(rows)
 

@@ -28,9 +28,8 @@ class Zero:
         *,
         shard_grads: bool = False,
         offload_grads: bool = False,
-        offload_state: bool = False,
     ) -> None:
-        self._of_unit = {unit: _buckets(unit, offload_state) for unit in units}
+        self._of_unit = {unit: _buckets(unit) for unit in units}
         self.buckets = [bucket for buckets in self._of_unit.values() for bucket in buckets]
         self.trained = [bucket for bucket in self.buckets if bucket.rule != "frozen"]
         self._home = {
@@ -125,12 +124,12 @@ class Zero:
             bucket.whole_grad = whole
 
 
-def _buckets(unit: nn.Module, offload_state: bool) -> list[Bucket]:
+def _buckets(unit: nn.Module) -> list[Bucket]:
     groups = defaultdict(list)
     for parameter in unit.parameters():
         sharding = sharding_of(parameter)
         groups[sharding.replicas.ranks, sharding.rule, parameter.dtype].append(parameter)
-    return [Bucket(parameters, offload_state=offload_state) for parameters in groups.values()]
+    return [Bucket(parameters) for parameters in groups.values()]
 
 
 def _reduce_and_add(buckets: list[Bucket]) -> None:

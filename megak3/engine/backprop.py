@@ -1,0 +1,80 @@
+"""One rank's share of a model, and the forward and backward passes that give its gradients."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from megak3.engine.recipe import Recipe
+from megak3.engine.worker import TrainingWorker
+from megak3.errors import ConfigError
+from megak3.kernels.backend import upload
+from megak3.kernels.fp8 import enable_fp8
+from megak3.layers import Batch
+from megak3.model import Model
+from megak3.parallel.host import SideStream
+from megak3.parallel.pipeline.executor import Executor
+from megak3.parallel.pipeline.schedule import build_schedule
+from megak3.parallel.sharding import materialize, sharding_of
+from megak3.parallel.zero import Zero
+
+FP8_LEAST_WIDTH = 512  # thinner matmuls are bound by memory, and gain nothing
+
+
+class Backprop:
+    """Takes `model` from the meta device. Its weights start as zeros."""
+
+    def __init__(self, recipe: Recipe, model: Model) -> None:
+        self.model, self.objective, self.memory, mesh = model, recipe.objective, recipe.memory, model.mesh
+        _check_policies(recipe, model)
+        materialize(model, mesh.device)
+        shard_grads = mesh.layout.zero == 2
+        self.zero = Zero(
+            list(model.own_units), shard_grads=shard_grads, offload_grads=self.memory.offload_grads
+        )
+        if recipe.fp8:
+            for parameter in model.parameters():
+                if sharding_of(parameter).rule == "muon" and min(parameter.shape[-2:]) >= FP8_LEAST_WIDTH:
+                    enable_fp8(parameter)
+        self._side = SideStream(mesh.device)
+        self._schedule = functools.cache(
+            lambda count: build_schedule(mesh.pp.size, model.stages.costs, count, mesh.layout.schedule)
+        )
+
+    def __call__(self, batches: Sequence[Batch]) -> dict[str, Tensor]:
+        """Add the gradients of one step, given this replica's micro-batches on the host.
+
+        Returns the objective's terms and the step's tokens and FLOPs, over all replicas.
+        """
+        model, mesh, objective = self.model, self.model.mesh, self.objective
+
+        def on_device(numbers: object) -> Tensor:
+            return upload(torch.tensor(numbers, dtype=torch.float64), mesh.device)
+
+        counts = [
+            [batch.packing.tokens, model.size.training_flops(batch.packing.lengths), *objective.counts(batch)]
+            for batch in batches
+        ]
+        totals = on_device(counts).sum(0)
+        mesh.dp.counted_as("world").all_reduce(totals).wait()
+        divisors = totals[2:].clamp_min(1)
+        scales = on_device(list(objective.terms.values())) / divisors
+
+        actions = self._schedule(len(batches))[mesh.pp.index]
+        batches = [batch.to(mesh.device) for batch in batches]
+        worker = TrainingWorker(
+            model, objective, batches, scales, actions, self.zero, self.memory, self._side
+        )
+        Executor(model.stages, mesh.pp, worker, training=True).run(actions)
+        self.zero.await_grads()
+        mesh.world.all_reduce(worker.sums).wait()
+        terms = dict(zip(objective.terms, worker.sums / divisors, strict=True))
+        return terms | {"tokens": totals[0], "flops": totals[1]}
+
+
+def _check_policies(recipe: Recipe, model: Model) -> None:
+    kinds = sorted({unit.kind for unit in model.units[1:-1]} | {"kda", "mla", "moe", "mlp"})
+    for name in ("recompute", "fp8", "offload"):
+        if unknown := set(getattr(recipe.memory, name)) - {"all", *kinds}:
+            raise ConfigError(f"memory.{name} names {unknown.pop()!r}; choose from all, {', '.join(kinds)}")

@@ -1,0 +1,115 @@
+"""Whole training steps in bfloat16, through the fused kernels. NCCL's ranks share one GPU."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import triton
+
+from megak3 import DataConfig, K3Config, Layout, MemoryConfig, OptimizerConfig
+from megak3.engine.trainer import Trainer
+from megak3.layers import KDAConfig, MLAConfig, MoEConfig
+from megak3.parallel import Mesh
+from tests.compare import relative_error
+from tests.equivalence import RECIPE, one_process, outcome
+
+pytestmark = pytest.mark.gpu
+
+ON_GPU = replace(
+    RECIPE,
+    model=K3Config(
+        vocab_size=512,
+        hidden_size=256,
+        num_layers=5,
+        mla_layers=(1, 4),
+        dense_width=512,
+        attn_res_block=2,
+        kda=KDAConfig(num_heads=4),
+        mla=MLAConfig(num_heads=4, q_rank=128, kv_rank=128),
+        moe=MoEConfig(num_experts=8, top_k=2, expert_width=256, latent_size=256),
+    ),
+    data=DataConfig(seq_len=512, global_batch=4, micro_batch=1),
+    optimizer=OptimizerConfig(lr=1e-3, grad_clip=0.5, qk_clip=6.9),
+    dtype="bfloat16",
+    device="cuda",
+)
+
+
+def errors(actual, expected):
+    """Of the metrics, and of the first step's gradients taken as one vector."""
+    grads = [name for name in expected if name.startswith("step 1 grad ")]
+    joined = [torch.cat([result[name].flatten() for name in grads]) for result in (actual, expected)]
+    found = {"grads": relative_error(*joined)}
+    for metric in ("loss", "grad_norm", "max_attention_logit"):
+        found[metric] = max(
+            relative_error(actual[f"step {s} {metric}"], expected[f"step {s} {metric}"]) for s in (1, 2, 3)
+        )
+    print(found)
+    return found
+
+
+def assert_tracks(actual, expected):
+    found = errors(actual, expected)
+    # Rounding flips a few routes, which costs more than the rounding itself. A missed sum costs 0.3 or more.
+    assert found["grads"] < 0.06
+    assert found["loss"] < 1e-3
+    assert found["grad_norm"] < 0.01
+    assert found["max_attention_logit"] < 0.01
+
+
+def test_fused_bfloat16_tracks_the_float32_reference():
+    assert_tracks(one_process(ON_GPU), one_process(replace(ON_GPU, dtype="float32", device="cpu")))
+
+
+@pytest.mark.parametrize(
+    ("world_size", "layout"),
+    [
+        (2, Layout()),
+        (2, Layout(zero=2)),
+        (2, Layout(pp=2, vp=2)),
+        (2, Layout(tp=2)),
+        (2, Layout(cp=2)),
+        (2, Layout(ep=2)),
+        (2, Layout(ep=2, dispatch="symmetric")),
+        (8, Layout(pp=2, vp=2, tp=2, cp=2, ep=4, zero=2, schedule="deferred")),
+    ],
+    ids=lambda value: (
+        value.flags().replace("--layout.", "").replace(" ", "-") or "dp"
+        if isinstance(value, Layout)
+        else None
+    ),
+)
+def test_layout_on_nccl_tracks_one_rank(world_size, layout):
+    assert_tracks(outcome(replace(ON_GPU, layout=layout), world_size), one_process(ON_GPU))
+
+
+@pytest.mark.parametrize(
+    "memory",
+    [
+        MemoryConfig(rebuild=False),
+        MemoryConfig(recompute=("kda", "moe"), offload=("all",), offload_grads=True),
+    ],
+    ids=["keep", "recompute-offload"],
+)
+def test_exact_memory_policies(memory):
+    assert errors(outcome(replace(ON_GPU, memory=memory), 1), one_process(ON_GPU))["grads"] < 1e-3
+
+
+def test_offloaded_optimizer_and_fp8_storage():
+    memory = MemoryConfig(fp8=("mlp",), offload_optimizer=True)
+    assert_tracks(outcome(replace(ON_GPU, memory=memory), 1), one_process(ON_GPU))
+
+
+def test_steps_neither_wait_for_the_gpu_nor_compile(monkeypatch):
+    trainer = Trainer(ON_GPU, Mesh(device="cuda"))
+    trainer.initialize()
+    trainer.step(1)
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **job: compiled.append(job["repr"]))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        losses = [trainer.step(step)["loss"] for step in range(2, 22)]  # all with other document lengths
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not compiled
+    assert torch.stack(losses).isfinite().all()

@@ -1,0 +1,161 @@
+"""Time one micro-batch, forward and backward, on one GPU, beside NeMo Automodel if that is installed.
+
+Ours routes for real and accumulates gradients in float32. There is no optimizer step.
+"""
+
+import argparse
+import gc
+import importlib.util
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # this checkout's megak3, installed or not
+
+import torch
+
+from megak3.engine.backprop import Backprop
+from megak3.engine.recipe import Recipe
+from megak3.engine.store import MemoryConfig
+from megak3.kernels.packing import Packing
+from megak3.layers import IGNORE, Batch
+from megak3.parallel import Mesh
+from megak3.parallel.group import Meter
+from megak3.parallel.init import initialize
+from megak3.parallel.sharding import pieces_of
+from megak3.recipes import load_recipe
+
+ALL = ("all",)
+POLICIES = {
+    "default": MemoryConfig(),
+    "keep": MemoryConfig(rebuild=False),
+    "fp8": MemoryConfig(fp8=ALL),
+    "offload": MemoryConfig(offload=ALL),
+    "fp8+offload": MemoryConfig(fp8=ALL, offload=ALL),
+    "recompute": MemoryConfig(recompute=ALL),
+    "recompute+offload": MemoryConfig(recompute=ALL, offload=ALL),
+}
+Row = dict[str, object]
+
+
+class Turning(Meter):
+    """Notes the memory in use when forward turns into backward."""
+
+    allocated = 0
+
+    def span(self, category: str, name: str) -> AbstractContextManager[object]:
+        if (category, name) == ("backward", "head"):
+            self.allocated = torch.cuda.memory_allocated()
+        return super().span(category, name)
+
+
+def measure(name: str, step: Callable[[], int], args: argparse.Namespace) -> Row:
+    """`step` runs forward and backward, and returns the memory that was allocated between the two."""
+
+    def timed() -> float:
+        start = time.perf_counter()
+        step()
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    first, _ = timed(), timed()
+    seconds = statistics.median(timed() for _ in range(args.repeats))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    kept = step() - before
+    row = {"name": name, "ms": seconds * 1e3, "first_s": first, "kept_gib": kept / 2**30}
+    row["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
+    print(row, flush=True)
+    if args.profile:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            timed()
+        events = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)
+        print(f"{sum(event.device_time_total for event in events) / 1e3:8.2f} ms in kernels")
+        for event in events[: args.profile]:
+            print(f"{event.device_time_total / 1e3:8.2f} ms {event.count:5d}x  {event.key[:130]}", flush=True)
+    return row
+
+
+def ours(recipe: Recipe, batch: Batch, args: argparse.Namespace) -> list[Row]:
+    meter = Turning()
+    model = recipe.build_model(Mesh(device="cuda", meter=meter))
+    backprop = Backprop(recipe, model)
+    initialize((piece for p in model.parameters() for piece in pieces_of(p)), recipe.seed, model.mesh.device)
+
+    def step() -> int:
+        backprop([batch])
+        return meter.allocated
+
+    rows = []
+    for policy in ["default"] if recipe.fp8 else args.memory:
+        backprop.memory = POLICIES[policy]
+        name = "megak3, FP8 GEMMs" if recipe.fp8 else "megak3" if policy == "default" else f"megak3, {policy}"
+        rows.append(measure(name, step, args))
+    return rows
+
+
+def random_batch(recipe: Recipe) -> Batch:
+    rows, length = recipe.data.micro_batch, recipe.data.seq_len
+    tokens = torch.randint(
+        3, recipe.model.vocab_size, (rows, length), generator=torch.Generator().manual_seed(0)
+    )
+    targets = tokens.roll(-1, 1)
+    targets[:, -1] = IGNORE
+    return Batch(tokens.flatten(), targets.flatten(), Packing([length] * rows))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("model", choices=["k3-slice", "k3-3b", "k3-small"])
+    add("--fp8", action="store_true", help="also time FP8 GEMMs")
+    add("--memory", nargs="*", choices=POLICIES, default=["default"], help="activation policies to time")
+    add("--seq-len", type=int, help="one sequence of this length, in place of the model's micro-batch")
+    add("--no-peer", action="store_true")
+    add("--profile", type=int, default=0, metavar="N", help="list the N dearest kernels")
+    add("--repeats", type=int, default=8)
+    add("--json", type=Path, metavar="PATH")
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("the benchmark needs a CUDA GPU, and torch finds none")
+    recipe = load_recipe(args.model)
+    if args.seq_len:
+        recipe = replace(recipe, data=replace(recipe.data, seq_len=args.seq_len, micro_batch=1))
+    batch = random_batch(recipe)
+
+    jobs = [lambda: ours(recipe, batch, args)] if args.memory else []
+    if args.fp8:
+        jobs.append(lambda: ours(replace(recipe, fp8=True), batch, args))
+    if not args.no_peer and importlib.util.find_spec("nemo_automodel"):
+        from nemo_peer import nemo_step
+
+        jobs.append(lambda: [measure("NeMo Automodel", nemo_step(recipe, batch), args)])
+    rows: list[Row] = []
+    for job in jobs:
+        rows += job()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    flops = recipe.build_model(Mesh()).size.training_flops(batch.packing.lengths)
+    machine = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
+    if args.json:
+        result = {"version": 1, "model": args.model, "tokens": len(batch.tokens), "flops": flops}
+        args.json.write_text(json.dumps(result | machine | {"rows": rows}, indent=1))
+    print(f"\n{args.model}, {len(batch.tokens):,} tokens, {machine['gpu']}, torch {machine['torch']}\n")
+    print(f"| {'':26} |     ms | tokens/s | TFLOP/s | kept GiB | peak GiB |\n|{'---|' * 6}")
+    for row in rows:
+        rates = f"{len(batch.tokens) / row['ms'] * 1e3:8,.0f} | {flops / row['ms'] / 1e9:7.0f}"
+        memory = f"{row['kept_gib']:8.2f} | {row['peak_gib']:8.1f}"
+        print(f"| {row['name']:26} | {row['ms']:6.1f} | {rates} | {memory} |")
+
+
+if __name__ == "__main__":
+    main()
+    sys.stdout.flush()
+    os._exit(0)  # a normal exit would wait for the peer's abandoned autotuning candidates to compile
