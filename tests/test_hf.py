@@ -5,6 +5,7 @@ import json
 import math
 import os
 import shutil
+import signal
 from dataclasses import replace
 from functools import cache
 
@@ -254,6 +255,14 @@ def test_nothing_is_overwritten_or_left_half_written(tmp_path, monkeypatch, conv
     with pytest.raises(CheckpointError, match="GB needed"):
         convert(PACKED, tmp_path / "out")
     assert os.listdir(tmp_path) == ["mine"] and (tmp_path / "mine").read_text() == "precious"
+
+
+@pytest.mark.parametrize("command", [export, import_])
+def test_sigterm_removes_the_partial_output(tmp_path, monkeypatch, command):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        command(PACKED, tmp_path / "out")
+    assert not os.listdir(tmp_path)
 
 
 def test_the_released_config_is_k3_and_every_key_is_written_back():

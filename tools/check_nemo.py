@@ -41,7 +41,7 @@ def our_logits(source: Path, tokens: torch.Tensor) -> torch.Tensor:
 
 
 def load_in_nemo(folder: Path, target: TargetName, mxfp4: bool) -> KimiK3ForCausalLM:
-    """The "nemo" target goes through NeMo's distributed loader, and others through its name converter."""
+    """Load twice: strictly through NeMo's name converter, then through its checkpointer over NaNs."""
     config = KimiK3TextConfig.from_pretrained(folder)
     config.dtype, config.kda_mode, config.kda_use_fused_gate = torch.float32, "fused_recurrent", False
     backend = BackendConfig(
@@ -49,16 +49,18 @@ def load_in_nemo(folder: Path, target: TargetName, mxfp4: bool) -> KimiK3ForCaus
     )
     with DEVICE:
         model = KimiK3ForCausalLM(config, backend=backend).float().eval()
-    if target == "nemo":
-        for tensor in model.state_dict().values():
-            tensor.fill_(float("nan"))
-        settings = CheckpointingConfig(checkpoint_dir=folder.parent, dequantize_base_checkpoint=mxfp4)
-        Checkpointer(settings, 0, 0, 0).load_model(model, str(folder), is_init_step=True)
-        if unloaded := [name for name, tensor in model.state_dict().items() if tensor.isnan().any()]:
-            sys.exit(f"not loaded: {unloaded}")
-    else:
-        tensors = {name: x for file in folder.glob("*.safetensors") for name, x in load_file(file).items()}
-        model.load_state_dict(model.state_dict_adapter.from_hf(tensors), strict=True)
+    tensors = {name: x for file in folder.glob("*.safetensors") for name, x in load_file(file).items()}
+    model.load_state_dict(model.state_dict_adapter.from_hf(tensors), strict=True)
+    for tensor in model.state_dict().values():
+        tensor.fill_(float("nan"))
+    settings = CheckpointingConfig(checkpoint_dir=folder.parent, dequantize_base_checkpoint=mxfp4)
+    Checkpointer(settings, 0, 0, 0).load_model(model, str(folder), is_init_step=True)
+    if unloaded := [name for name, tensor in model.state_dict().items() if tensor.isnan().any()]:
+        sys.exit(f"not loaded: {unloaded}")
+    if target == "nemo":  # on several ranks, the checkpointer asks the files for exactly these
+        wanted = model.state_dict_adapter.to_hf(model.state_dict(), quantization=mxfp4)
+        if other := {(n, x.shape) for n, x in wanted.items()} ^ {(n, x.shape) for n, x in tensors.items()}:
+            sys.exit(f"asked for but not stored, or the reverse: {other}")
     return model
 
 

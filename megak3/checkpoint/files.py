@@ -91,7 +91,8 @@ def write_error(path: Path, error: OSError) -> CheckpointError:
 
 
 def require_vacant(path: Path) -> None:
-    if path.exists() and (not path.is_dir() or path.is_mount() or any(path.iterdir())):
+    """An empty directory will do, unless it is one that cannot be replaced."""
+    if path.exists() and (path.is_file() or path.is_mount() or path.samefile(".") or any(path.iterdir())):
         raise CheckpointError(f"{path} already exists and is never overwritten; name a new directory")
 
 

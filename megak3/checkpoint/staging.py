@@ -27,7 +27,7 @@ class _Run:
 
     def source(self) -> Tensor:
         empty = torch.empty(0, dtype=torch.uint8, device=self.storage.device)
-        return empty.set_(self.storage, self.low - self.storage.data_ptr(), (self.high - self.low,))
+        return empty.set_(self.storage, self.low - self.storage.data_ptr(), (self.high - self.low,), (1,))
 
 
 class Staging:

@@ -1,5 +1,7 @@
 """`megak3 export` and `megak3 import`."""
 
+import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,7 +35,7 @@ def export(
         mxfp4: Pack the routed experts as MXFP4.
         target: The program that will load the export. It decides `architectures` and the padding of A_log.
     """
-    with _progress("Exporting") as advance:
+    with _unwinding_on_sigterm(), _progress("Exporting") as advance:
         wanted = getattr(torch, dtype) if dtype else None
         weights = export_hf(source, out, dtype=wanted, mxfp4=mxfp4, target=target, progress=advance)
     print(f"Exported {weights.path} to {out}" + ("" if weights.tokenizer_dir else " (it has no tokenizer)"))
@@ -48,9 +50,19 @@ def import_(hf_dir: Annotated[Positional[Path], arg(metavar="HF_DIR")], out: Out
         hf_dir: A directory with config.json and safetensors files.
         out: A new or empty directory.
     """
-    with _progress("Importing") as advance:
+    with _unwinding_on_sigterm(), _progress("Importing") as advance:
         weights = import_hf(hf_dir, out, progress=advance)
     print(f"Imported {len(weights.tensors):,} tensors from {hf_dir} to {out}")
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """So that a cancelled job removes its partial output."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 @contextmanager

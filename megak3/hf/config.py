@@ -75,7 +75,7 @@ _FIXED = {
     "topk_method": "noaux_tc",
 }
 
-QUANTIZATION = {
+QUANTIZATION: dict[str, Any] = {
     "quant_method": "compressed-tensors",
     "format": "mxfp4-pack-quantized",
     "quantization_status": "compressed",

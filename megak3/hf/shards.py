@@ -89,7 +89,7 @@ def write_tensors(
         room -= spec.nbytes
     if len(shards) == 1:
         return _write_file(folder / SINGLE, shards[0], values)
-    files = {}
+    files: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05d}-of-{len(shards):06d}.safetensors"
         _write_file(folder / name, shard, values)
