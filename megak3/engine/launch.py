@@ -1,13 +1,14 @@
 """Joins the job that torchrun started, or stands alone when there is none."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
 
-from megak3.errors import ConfigError
+from megak3.errors import ConfigError, TrainingError
 from megak3.parallel import Layout, Mesh
 
 
@@ -33,7 +34,31 @@ def join_job(layout: Layout, device_choice: str) -> Iterator[Mesh]:
     device, size = pick_device(device_choice), world_size()
     ours = size > 1 and not dist.is_initialized()
     if ours:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        store, rank, _ = next(dist.rendezvous("env://"))
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=_fresh_keys(store, rank, size), rank=rank, world_size=size)
     yield Mesh(layout, size, dist.get_rank() if size > 1 else 0, device=device, connect=True)
     if ours:
         dist.destroy_process_group()
+
+
+def _fresh_keys(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """A corner of torchrun's store that no earlier attempt has used.
+
+    The store outlives a restart, with the dead ranks' addresses in it, and nodes do not agree on the count
+    of restarts. So rank 0 numbers the attempts, and one begins when all ranks have joined it, each once.
+    """
+    if rank == 0:
+        store.add("megak3/attempt", 1)
+    joined, deadline = set(), time.monotonic() + store.timeout.total_seconds()
+    while time.monotonic() < deadline:
+        attempt = f"megak3/{store.add('megak3/attempt', 0)}"
+        if store.add(f"{attempt}/rank{rank}", 1) == 1:
+            joined.add(attempt)
+            store.add(f"{attempt}/joined", 1)
+        if rank == 0 and store.add(f"{attempt}/joined", 0) == size:
+            store.set(f"{attempt}/begun", "")
+        if attempt in joined and store.check([f"{attempt}/begun"]):
+            return dist.PrefixStore(attempt, store)
+        time.sleep(0.05)
+    raise TrainingError(f"not all {size} ranks joined within {store.timeout}; look at the other nodes' logs")

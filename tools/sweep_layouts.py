@@ -1,0 +1,63 @@
+"""Train under random legal layouts on CPU ranks, in float64, and compare each with one process."""
+
+import argparse
+import random
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # this checkout, with its tests
+
+from megak3 import Layout, MemoryConfig, Recipe
+from megak3.engine.layouts import arrangements, layout_problem
+from tests.equivalence import RECIPE, difference_from_one_process
+
+TOLERANCE = 1e-8
+MEMORY = [
+    MemoryConfig(),
+    MemoryConfig(rebuild=False),
+    MemoryConfig(recompute=("all",)),
+    MemoryConfig(recompute=("moe",), offload=("all",), offload_grads=True, offload_optimizer=True),
+]
+
+
+def draw(chance: random.Random, most_ranks: int) -> tuple[Recipe, int]:
+    while True:
+        ranks = chance.randint(2, most_ranks)
+        base = Layout(
+            vp=chance.choice([1, 1, 2, 3]),
+            zero=chance.choice([1, 2]),
+            schedule=chance.choice(["1f1b", "deferred"]),
+            dispatch=chance.choice(["balanced", "balanced", "all-to-all"]),
+        )
+        layout = chance.choice(list(arrangements(base, ranks)))
+        data = replace(
+            RECIPE.data, global_batch=chance.choice([3, 4, 6]), micro_batch=chance.choice([1, 1, 2])
+        )
+        recipe = replace(RECIPE, layout=layout, data=data, memory=chance.choice(MEMORY))
+        if not layout_problem(recipe, ranks):
+            return recipe, ranks
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--most-ranks", type=int, default=12)
+    args = parser.parse_args()
+    chance, errors = random.Random(args.seed), []
+    for _ in range(args.count):
+        recipe, ranks = draw(chance, args.most_ranks)
+        error, name = difference_from_one_process(recipe, ranks)
+        errors.append(error)
+        verdict = "" if error < TOLERANCE else f"  WRONG: {name}"
+        print(
+            f"{error:.1e}  {ranks:2d} ranks, memory policy {MEMORY.index(recipe.memory)}: {recipe.layout.flags()}{verdict}",
+            flush=True,
+        )
+    print(f"{len(errors)} layouts, largest relative error {max(errors):.1e}")
+    sys.exit(max(errors) >= TOLERANCE)
+
+
+if __name__ == "__main__":
+    main()
