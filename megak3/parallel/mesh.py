@@ -67,7 +67,12 @@ class Mesh:
         row, index = np.argwhere(rows == self.rank)[0]
         handle = None
         if self._connect and size > 1:
-            handle, _ = dist.new_subgroups_by_enumeration(rows.tolist())
-            # NCCL forms a communicator on first use, and needs every member there.
-            dist.all_reduce(torch.zeros(1, device=self.device), group=handle)
+            # Equal groups on one axis share a communicator. Other axes get their own, to run alongside.
+            handle = self.shared((axis, rows.shape, rows.tobytes()), lambda: self._communicator(axis, rows))
         return Group(axis, tuple(rows[row].tolist()), int(index), self.meter, handle)
+
+    def _communicator(self, axis: str, rows: np.ndarray) -> dist.ProcessGroup:
+        handle = dist.group.WORLD if axis == "world" else dist.new_subgroups_by_enumeration(rows.tolist())[0]
+        # NCCL forms a communicator on first use, and needs every member there.
+        dist.all_reduce(torch.zeros(1, device=self.device), group=handle)
+        return handle
