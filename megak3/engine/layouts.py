@@ -22,6 +22,17 @@ def check_layout(recipe: Recipe, world_size: int) -> None:
 
 
 def layout_problem(recipe: Recipe, world_size: int) -> str | None:
+    if problem := batch_problem(recipe, world_size):
+        return problem
+    try:
+        recipe.build_model(Mesh(recipe.layout, world_size))
+    except ConfigError as error:
+        return str(error)
+    return None
+
+
+def batch_problem(recipe: Recipe, world_size: int) -> str | None:
+    """The part of `layout_problem` that needs no model."""
     layout, data = recipe.layout, recipe.data
     if problems := layout.problems(world_size):
         return "; ".join(problems)
@@ -36,10 +47,6 @@ def layout_problem(recipe: Recipe, world_size: int) -> str | None:
             f"layout.cp × tp = {layout.cp} × {layout.tp} must divide the tokens of a micro-batch, "
             f"data.seq_len × data.micro_batch = {data.seq_len} × {data.micro_batch}"
         )
-    try:
-        recipe.build_model(Mesh(layout, world_size))
-    except ConfigError as error:
-        return str(error)
     return None
 
 
