@@ -7,9 +7,9 @@ import torch
 import triton
 import triton.language as tl
 
-from megak3.kernels._norm_triton import sigmoid
+from megak3.kernels._shared_triton import sigmoid
 
-CONFIG = {"ROWS": 2, "BLOCK": 512, "num_warps": 4}
+ROWS, BLOCK = tl.constexpr(2), tl.constexpr(512)
 
 
 @triton.jit
@@ -35,7 +35,6 @@ def _capped(x, CAP: tl.constexpr, APPROXIMATE: tl.constexpr):
 def _glu(
     hidden, stride, d_out, result, tokens,
     WIDTH: tl.constexpr, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr, APPROXIMATE: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """`result` is the output or, given `d_out`, hidden's gradient."""
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
@@ -57,20 +56,10 @@ def _glu(
 
 def _launch(hidden, d_out, result, activation):
     tokens, width = len(hidden), hidden.shape[1] // 2
-    grid = (triton.cdiv(tokens, CONFIG["ROWS"]) * triton.cdiv(width, CONFIG["BLOCK"]),)
+    grid = (triton.cdiv(tokens, ROWS.value) * triton.cdiv(width, BLOCK.value),)
     caps = activation.gate_cap, activation.up_cap
     approximate = hidden.is_cuda and hidden.dtype == torch.bfloat16
-    _glu[grid](
-        hidden,
-        hidden.stride(0),
-        d_out,
-        result,
-        tokens,
-        width,
-        *caps,
-        approximate,
-        **CONFIG,
-    )
+    _glu[grid](hidden, hidden.stride(0), d_out, result, tokens, width, *caps, approximate)
     return result
 
 

@@ -7,27 +7,20 @@ import torch
 import triton
 import triton.language as tl
 
-from megak3.kernels._norm_triton import multiprocessors
+from megak3.kernels._shared_triton import multiprocessors, pick
 
 SLOTS = 9  # source lists are padded to a multiple of this, the most that K3 has
-FORWARD = {"per_thread": 16, "warps_per_sm": 128, "STAGES": 1, "PREFETCH": 0}
-BACKWARD = {"per_thread": 16, "warps_per_sm": 12, "STAGES": 3, "PREFETCH": 0}
-
-
-@triton.jit
-def _pick(pointers, index):
-    pointer = pointers[0]
-    for i in tl.static_range(1, len(pointers)):
-        if index == i:
-            pointer = pointers[i]
-    return pointer
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+FORWARD = {"per_thread": 32, "warps_per_sm": 128}
+BACKWARD = {"per_thread": 16, "warps_per_sm": 12, "AHEAD": 0, "PREFETCH": 2}
 
 
 @triton.jit
 def _prefetch(row, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """Start moving a row into the L2 cache."""
-    sectors = row + tl.minimum(tl.arange(0, BLOCK // 16) * 16, WIDTH - 1)
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [sectors], tl.int32, False, 1)
+    if not INTERPRETED:
+        sectors = row + tl.minimum(tl.arange(0, BLOCK // 16) * 16, WIDTH - 1)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [sectors], tl.int32, False, 1)
 
 
 @triton.jit
@@ -44,7 +37,7 @@ def _vector(pointer, columns, mask):
 @triton.jit(do_not_specialize=["count", "tokens"])
 def _attn_res_forward(
     sources, count, query, key_weight, norm_weight, out, statistics, tokens, eps,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr, PREFETCH: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     columns = tl.arange(0, BLOCK)
     mask = columns < WIDTH
@@ -53,15 +46,8 @@ def _attn_res_forward(
         row = tl.cast(token, tl.int64) * WIDTH
         saved = statistics + tl.cast(token, tl.int64) * (2 * count + 1)
         mix, top, total = tl.zeros([BLOCK], tl.float32), float("-inf"), 0.0
-        if PREFETCH == 2:
-            for j in range(1, count):
-                _prefetch(_pick(sources, j) + row, WIDTH, BLOCK)
-        for j in tl.range(count, num_stages=STAGES):
-            source = _pick(sources, j) + row
-            s = tl.load(source + columns, mask, other=0).to(tl.float32)
-            if PREFETCH == 1:
-                if token + tl.num_programs(0) < tokens:
-                    _prefetch(source + tl.num_programs(0) * WIDTH, WIDTH, BLOCK)
+        for j in tl.range(count, num_stages=3):
+            s = _vector(pick(sources, j) + row, columns, mask)
             squares, dot = _two_sums(s * s, s * q)
             inverse_rms = tl.rsqrt(squares / WIDTH + eps)
             score = dot * inverse_rms
@@ -79,7 +65,7 @@ def _attn_res_forward(
 @triton.jit(do_not_specialize=["count", "adding", "tokens"])
 def _attn_res_backward(
     sources, count, query, key_weight, norm_weight, statistics, d_out, d_sources, adding, d_vectors,
-    tokens, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr, PREFETCH: tl.constexpr,
+    tokens, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, AHEAD: tl.constexpr, PREFETCH: tl.constexpr,
 ):  # fmt: skip
     """Bit j of `adding` says that d_sources[j] already holds a gradient."""
     columns = tl.arange(0, BLOCK)
@@ -92,18 +78,23 @@ def _attn_res_backward(
         saved = statistics + tl.cast(token, tl.int64) * (2 * count + 1)
         lse = tl.load(saved)
         dy = tl.load(d_out + row + columns, mask, other=0, eviction_policy="evict_first")
-        if PREFETCH == 1:
+        if PREFETCH == 1 or PREFETCH >= 3:
             _prefetch(d_out + row + ahead, WIDTH, BLOCK)
-        if PREFETCH == 2:
-            for j in range(1, count):
-                _prefetch(_pick(sources, j) + row, WIDTH, BLOCK)
+        if AHEAD:
+            upcoming = tl.load(sources[0] + row + columns, mask, other=0)
+        if PREFETCH >= 2:
+            for j in range(1 if PREFETCH == 2 else PREFETCH - 2, count):
+                _prefetch(pick(sources, j) + row, WIDTH, BLOCK)
         mix = tl.zeros([BLOCK], tl.float32)
-        for j in tl.range(count, num_stages=STAGES):
-            s = tl.load(_pick(sources, j) + row + columns, mask, other=0).to(tl.float32)
-            if PREFETCH:
-                if (adding >> j) & 1:
-                    _prefetch(_pick(d_sources, j) + row, WIDTH, BLOCK)
-            mix += tl.exp(tl.load(saved + 2 * j + 1) - lse) * s
+        for j in range(count):
+            if AHEAD:
+                s = upcoming
+                upcoming = tl.load(pick(sources, tl.minimum(j + 1, count - 1)) + row + columns, mask, other=0)
+            else:
+                s = tl.load(pick(sources, j) + row + columns, mask, other=0)
+            if PREFETCH > 0 and (adding >> j) & 1 == 1:
+                _prefetch(pick(d_sources, j) + row, WIDTH, BLOCK)
+            mix += tl.exp(tl.load(saved + 2 * j + 1) - lse) * s.to(tl.float32)
 
         d_mix = dy.to(tl.float32) * _vector(norm_weight, columns, mask)
         squares, dot = _two_sums(mix * mix, mix * d_mix)
@@ -113,13 +104,19 @@ def _attn_res_backward(
         mean_dp = dot * r * (eps * r * r)  # d_mix · mix: the norm ignores the mix's scale, but for eps
 
         # The second reading comes from the cache, newest first.
-        for back in tl.range(count, num_stages=STAGES):
+        for back in range(count):
             j = count - 1 - back
-            source, d_source = _pick(sources, j) + row, _pick(d_sources, j) + row + columns
-            s = tl.load(source + columns, mask, other=0, eviction_policy="evict_first").to(tl.float32)
+            d_source = pick(d_sources, j) + row + columns
+            if AHEAD:
+                s = upcoming.to(tl.float32)
+                source = pick(sources, j - 1) + row
+                upcoming = tl.load(source + columns, mask & (j > 0), other=0, eviction_policy="evict_first")
+            else:
+                source = pick(sources, j) + row
+                s = tl.load(source + columns, mask, other=0, eviction_policy="evict_first").to(tl.float32)
             ds = tl.load(d_source, mask & ((adding >> j) & 1 == 1), other=0, eviction_policy="evict_first")
-            if PREFETCH == 1:
-                _prefetch(source + ahead, WIDTH, BLOCK)
+            if PREFETCH == 1 or (PREFETCH >= 3 and j < PREFETCH - 2):
+                _prefetch(pick(sources, j) + row + ahead, WIDTH, BLOCK)
             score, inverse_rms = tl.load(saved + 2 * j + 1), tl.load(saved + 2 * j + 2)
             p = tl.exp(score - lse)
             d_dot = p * (tl.sum(d_mix * s) - mean_dp) * inverse_rms

@@ -9,25 +9,21 @@ import torch
 import triton
 import triton.language as tl
 
-from megak3.kernels._norm_triton import sigmoid
+from megak3.kernels._shared_triton import pick, sigmoid
 from megak3.kernels.backend import upload
 
-FORWARD = {"strip": 64, "BLOCK": 256, "UNROLL": 4, "num_warps": 1}
-BACKWARD = {"strip": 125, "BLOCK": 128, "UNROLL": 4, "num_warps": 1}
+BLOCK, UNROLL = tl.constexpr(512), tl.constexpr(4)  # channels per program; tokens per step
+FORWARD_STRIP, BACKWARD_STRIP = 32, 125  # backward walks three tokens further
 
 
 @triton.jit
-def _columns(parts, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """This program's pointers into one of `parts`, the same channels' indices in x, and their mask."""
+def _columns(parts, WIDTH: tl.constexpr):
+    """This program's strip, its pointers into one of `parts`, the same channels' indices in x, and a mask."""
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     index = tl.program_id(0) % (blocks * len(parts))
-    part = parts[0]
-    for i in tl.static_range(1, len(parts)):
-        if index // blocks == i:
-            part = parts[i]
     columns = index % blocks * BLOCK + tl.arange(0, BLOCK)
     strip = tl.program_id(0) // (blocks * len(parts))
-    return strip, part + columns, index // blocks * WIDTH + columns, columns < WIDTH
+    return strip, pick(parts, index // blocks) + columns, index // blocks * WIDTH + columns, columns < WIDTH
 
 
 @triton.jit
@@ -40,10 +36,10 @@ def _before(x, x_stride, history, start, first, back: tl.constexpr, channels, ma
 
 
 @triton.jit
-def _load_rows(pointers, stride, start, stop, mask, COUNT: tl.constexpr):
+def _load_rows(pointers, stride, start, stop, mask):
     """Called a step ahead of use: Triton does not pipeline a loop that carries a sliding window."""
     rows = ()
-    for k in tl.static_range(COUNT):
+    for k in tl.static_range(UNROLL):
         rows += (tl.load(pointers + (start + k) * stride, mask & (start + k < stop), other=0),)
     return rows
 
@@ -58,11 +54,9 @@ def _taps(weight, channels, mask):
 
 
 @triton.jit
-def _conv_forward(
-    x, x_stride, weight, history, strips, outs, WIDTH: tl.constexpr, BLOCK: tl.constexpr, UNROLL: tl.constexpr
-):
+def _conv_forward(x, x_stride, weight, history, strips, outs, WIDTH: tl.constexpr):
     CHANNELS: tl.constexpr = WIDTH * len(outs)
-    strip, out, channels, mask = _columns(outs, WIDTH, BLOCK)
+    strip, out, channels, mask = _columns(outs, WIDTH)
     first, start, stop = (
         tl.load(strips + 4 * strip),
         tl.load(strips + 4 * strip + 1),
@@ -75,9 +69,9 @@ def _conv_forward(
     x += start * x_stride + channels
     out += start * WIDTH
     length = (stop - start).to(tl.int32)
-    xs = _load_rows(x, x_stride, 0, length, mask, UNROLL)
+    xs = _load_rows(x, x_stride, 0, length, mask)
     for step in range(0, length, UNROLL):
-        next_xs = _load_rows(x, x_stride, step + UNROLL, length, mask, UNROLL)
+        next_xs = _load_rows(x, x_stride, step + UNROLL, length, mask)
         for k in tl.static_range(UNROLL):
             x3 = xs[k].to(tl.float32)
             z = w0 * x0 + w1 * x1 + w2 * x2 + w3 * x3
@@ -89,10 +83,10 @@ def _conv_forward(
 @triton.jit
 def _conv_backward(
     x, x_stride, weight, history, strips, d_outs, dx, d_weights,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, UNROLL: tl.constexpr,
+    WIDTH: tl.constexpr,
 ):  # fmt: skip
     CHANNELS: tl.constexpr = WIDTH * len(d_outs)
-    strip, d_out, channels, mask = _columns(d_outs, WIDTH, BLOCK)
+    strip, d_out, channels, mask = _columns(d_outs, WIDTH)
     first, start = tl.load(strips + 4 * strip), tl.load(strips + 4 * strip + 1)
     length = (tl.load(strips + 4 * strip + 2) - start).to(tl.int32)
     needed = tl.minimum(tl.load(strips + 4 * strip + 3) - start, length + 3).to(tl.int32)
@@ -107,12 +101,12 @@ def _conv_backward(
     dw0, dw1, dw2, dw3, dx0, dx1, dx2 = zero, zero, zero, zero, zero, zero, zero
     # An input's gradient is complete three tokens later. dx's first three rows are the history's.
     xs, dys = (
-        _load_rows(x, x_stride, 0, needed, mask, UNROLL),
-        _load_rows(d_out, WIDTH, 0, needed, mask, UNROLL),
+        _load_rows(x, x_stride, 0, needed, mask),
+        _load_rows(d_out, WIDTH, 0, needed, mask),
     )
     for step in range(0, length + 3, UNROLL):
-        next_xs = _load_rows(x, x_stride, step + UNROLL, needed, mask, UNROLL)
-        next_dys = _load_rows(d_out, WIDTH, step + UNROLL, needed, mask, UNROLL)
+        next_xs = _load_rows(x, x_stride, step + UNROLL, needed, mask)
+        next_dys = _load_rows(d_out, WIDTH, step + UNROLL, needed, mask)
         for k in tl.static_range(UNROLL):
             i, x3 = step + k, xs[k].to(tl.float32)
             z = w0 * x0 + w1 * x1 + w2 * x2 + w3 * x3
@@ -145,27 +139,26 @@ def _strips(packing, size):
     return packing.derived(("conv strips", size), build)
 
 
-def _launch(kernel, config, x, weight, history, strips, parts, *results):
+def _launch(kernel, x, weight, history, strips, parts, *results):
     width = parts[0].shape[1]
-    grid = (len(strips) * len(parts) * triton.cdiv(width, config["BLOCK"]),)
-    options = {name: value for name, value in config.items() if name != "strip"}
-    kernel[grid](x, x.stride(0), weight, history, strips, parts, *results, width, **options)
+    grid = (len(strips) * len(parts) * triton.cdiv(width, BLOCK.value),)
+    kernel[grid](x, x.stride(0), weight, history, strips, parts, *results, width)
 
 
 class ShortConv(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, weight, history, packing, splits):
         outs = tuple(x.new_empty(len(x), x.shape[1] // splits) for _ in range(splits))
-        _launch(_conv_forward, FORWARD, x, weight, history, _strips(packing, FORWARD["strip"]), outs)
+        _launch(_conv_forward, x, weight, history, _strips(packing, FORWARD_STRIP), outs)
         ctx.packing, ctx.weight = packing, weight
         ctx.save_for_backward(x, history)
         return outs
 
     @staticmethod
     def backward(ctx, *d_outs):
-        (x, history), strips = ctx.saved_tensors, _strips(ctx.packing, BACKWARD["strip"])
+        (x, history), strips = ctx.saved_tensors, _strips(ctx.packing, BACKWARD_STRIP)
         dx = x.new_empty(3 + len(x), x.shape[1])
         d_weights = x.new_empty(len(strips), 4, x.shape[1], dtype=torch.float32)
         d_outs = tuple(d_out.contiguous() for d_out in d_outs)
-        _launch(_conv_backward, BACKWARD, x, ctx.weight, history, strips, d_outs, dx, d_weights)
+        _launch(_conv_backward, x, ctx.weight, history, strips, d_outs, dx, d_weights)
         return dx[3:], d_weights.sum(0).T, None if history is None else dx[:3], None, None

@@ -6,12 +6,12 @@
 import triton
 import triton.language as tl
 
-CONFIG = {"BLOCK": 8192, "num_warps": 16}
+BLOCK = tl.constexpr(8192)
 
 
 # The per-token vectors are slices that start anywhere.
 @triton.jit(do_not_specialize=["targets", "lse", "picked", "d_lse", "d_picked"])
-def _softmax(logits, targets, lse, picked, d_lse, d_picked, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
+def _softmax(logits, targets, lse, picked, d_lse, d_picked, VOCABULARY: tl.constexpr):
     token = tl.program_id(0)
     logits += token.to(tl.int64) * VOCABULARY
     target = tl.load(targets + token)
@@ -38,4 +38,4 @@ def _softmax(logits, targets, lse, picked, d_lse, d_picked, VOCABULARY: tl.const
 
 
 def softmax(logits, *per_token):
-    _softmax[(len(logits),)](logits, *per_token, logits.shape[1], **CONFIG)
+    _softmax[(len(logits),)](logits, *per_token, logits.shape[1], num_warps=16)

@@ -6,21 +6,14 @@ Inputs are [tokens, heads, width] with any token and head strides. A row is one 
 # ruff: noqa: ANN001, ANN202, ANN205
 # mypy: ignore-errors
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
 
-FORWARD = {"tile": 2048, "per_thread": 16}
-BACKWARD = {"tile": 2048, "per_thread": 16, "warps_per_sm": 16, "stages": 3}
+from megak3.kernels._shared_triton import multiprocessors, sigmoid
 
-
-@triton.jit
-def sigmoid(x):
-    """Five instructions, where tl.sigmoid's range checks make a dozen."""
-    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
-    return root * root
+TILE = 1024  # values that a program takes at a time, unless one row has more
+WARPS_PER_SM = 16  # backward's programs all stay resident, each with its own sum for the weight's gradient
 
 
 @triton.jit
@@ -49,13 +42,13 @@ def _norm_forward(
 @triton.jit(do_not_specialize=["count"])
 def _norm_backward(
     x, x_strides, gate, gate_strides, weight, d_out, dx, d_gate, d_weights, count, eps,
-    HEADS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     columns = tl.arange(0, BLOCK)[None, :]
     w, dw = 1.0, tl.zeros([ROWS, BLOCK], tl.float32)
-    if weight is not None:
+    if weight is not None:  # loaded in the tile's shape, so that it shares the tile's register layout
         w = tl.load(weight + columns.broadcast_to(ROWS, BLOCK), columns < WIDTH, other=0).to(tl.float32)
-    for start in tl.range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS, num_stages=STAGES):
+    for start in tl.range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS, num_stages=3):
         rows = start + tl.arange(0, ROWS)[:, None]
         mask, offsets = (rows < count) & (columns < WIDTH), rows.to(tl.int64) * WIDTH + columns
         y = _load(x, x_strides, rows, columns, mask, HEADS)
@@ -79,21 +72,18 @@ def _norm_backward(
         )
 
 
-@functools.cache
-def multiprocessors(device):
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
-
-
-def _tiling(x, config):
-    _, heads, width = x.shape
+def _tiling(heads, width):
     block = triton.next_power_of_2(width)
-    rows = max(1, config["tile"] // block)
-    warps = min(16, rows * block // (32 * config["per_thread"]))
-    return {"HEADS": heads, "WIDTH": width, "ROWS": rows, "BLOCK": block, "num_warps": warps}
+    warps = min(16, max(TILE, block) // 512)
+    return {"HEADS": heads, "WIDTH": width, "ROWS": max(1, TILE // block), "BLOCK": block, "num_warps": warps}
 
 
-def _strided(x, gate):
-    return x, x.stride()[:2], gate, None if gate is None else gate.stride()[:2]
+def _strided(x, shape):
+    """`x` as [tokens, heads, width], and its first two strides."""
+    if x is None:
+        return None, None
+    x = (x if x.stride(-1) == 1 else x.contiguous()).reshape(shape)
+    return x, x.stride()[:2]
 
 
 class Norm(torch.autograd.Function):
@@ -104,30 +94,21 @@ class Norm(torch.autograd.Function):
         ctx.weight, ctx.eps, ctx.shape = weight, eps, shape
         ctx.save_for_backward(x, gate)
         out = x.new_empty(x.shape)
-        x, gate = _rows(x, shape), _rows(gate, shape)
-        count, tiling = shape[0] * shape[1], _tiling(x, FORWARD)
-        _norm_forward[(triton.cdiv(count, tiling["ROWS"]),)](
-            *_strided(x, gate), weight, out, count, eps, **tiling
-        )
+        count, tiling = shape[0] * shape[1], _tiling(*shape[1:])
+        grid = (triton.cdiv(count, tiling["ROWS"]),)
+        _norm_forward[grid](*_strided(x, shape), *_strided(gate, shape), weight, out, count, eps, **tiling)
         return out
 
     @staticmethod
     def backward(ctx, d_out):
-        x, gate = (_rows(saved, ctx.shape) for saved in ctx.saved_tensors)
-        count, tiling = ctx.shape[0] * ctx.shape[1], _tiling(x, BACKWARD)
-        resident = multiprocessors(x.device) * max(1, BACKWARD["warps_per_sm"] // tiling["num_warps"])
+        (x, gate), weight, shape = ctx.saved_tensors, ctx.weight, ctx.shape
+        count, tiling = shape[0] * shape[1], _tiling(*shape[1:])
+        resident = multiprocessors(x.device) * WARPS_PER_SM // tiling["num_warps"]
         programs = min(resident, triton.cdiv(count, tiling["ROWS"]))
-        dx = x.new_empty(d_out.shape)
-        d_gate = None if gate is None else gate.new_empty(d_out.shape)
-        d_weights = None if ctx.weight is None else x.new_empty(programs, ctx.shape[2], dtype=torch.float32)
+        dx, d_gate = x.new_empty(x.shape), None if gate is None else gate.new_empty(x.shape)
+        d_weights = None if weight is None else x.new_empty(programs, shape[2], dtype=torch.float32)
         _norm_backward[(programs,)](
-            *_strided(x, gate), ctx.weight, d_out.contiguous(), dx, d_gate, d_weights, count, ctx.eps,
-            STAGES=BACKWARD["stages"], **tiling,
+            *_strided(x, shape), *_strided(gate, shape), weight, d_out.contiguous(), dx, d_gate, d_weights,
+            count, ctx.eps, **tiling,
         )  # fmt: skip
-        return dx, d_gate, None if d_weights is None else d_weights.sum(0), None, None
-
-
-def _rows(x, shape):
-    if x is None:
-        return None
-    return (x if x.stride(-1) == 1 else x.contiguous()).reshape(shape)
+        return dx, d_gate, None if weight is None else d_weights.sum(0), None, None

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-CONFIG = {"tile": 1024, "num_warps": 4}
+TILE = 512  # logits per program, which is a single warp: choosing an expert then needs no barrier
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -69,11 +69,11 @@ class Route(torch.autograd.Function):
         chosen, weights = logits.new_empty(tokens, top_k), logits.new_empty(tokens, top_k)
         ctx.settings = (tokens, scale, experts, top_k, renormalize)
         block = triton.next_power_of_2(experts)
-        rows = max(1, CONFIG["tile"] // block)
+        rows = max(1, TILE // block)
         _route_forward[(triton.cdiv(tokens, rows),)](
             logits, bias, ids, chosen, weights, histogram, *ctx.settings,
             None if histogram is None else histogram.shape[1], rows, block, triton.next_power_of_2(top_k),
-            num_warps=CONFIG["num_warps"],
+            num_warps=1,
         )  # fmt: skip
         ctx.save_for_backward(ids, chosen)
         ctx.set_materialize_grads(False)

@@ -1,0 +1,29 @@
+"""Pieces that several of the memory-bound kernels use."""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """Five instructions, where tl.sigmoid's range checks make a dozen."""
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+    return root * root
+
+
+@triton.jit
+def pick(pointers: tl.tuple, index: tl.tensor) -> tl.tensor:
+    """`pointers[index]`, for an index that is known only at run time."""
+    pointer = pointers[0]
+    for i in tl.static_range(1, len(pointers)):
+        if index == i:
+            pointer = pointers[i]
+    return pointer
