@@ -3,11 +3,14 @@
 import torch
 from torch import Tensor
 
-from megak3.kernels.kda.reference import kda_reference
+from megak3.kernels.backend import use_triton
+from megak3.kernels.kda.reference import STRONGEST_DECAY, kda_reference
 from megak3.kernels.kda.relay import StateRelay
 from megak3.kernels.packing import Packing
 
 __all__ = ["StateRelay", "kda"]
+
+SHARED_MEMORY = 220 * 1024  # bytes, for the largest kernel
 
 
 def kda(
@@ -58,7 +61,26 @@ def kda(
     if relay is not None and (initial_state is not None or return_state):
         raise ValueError("a relay carries the states itself; drop initial_state and return_state")
 
+    if use_triton("kda", q, _unsupported(q, k, v, gate, lower_bound)):
+        from megak3.kernels.kda._fused import FusedKDA
+
+        first = None if initial_state is None else initial_state.float().contiguous()
+        dense = (x.contiguous() for x in (q, k, v, gate, beta, a_log.float(), dt_bias.float()))
+        return FusedKDA.apply(*dense, first, packing, lower_bound, relay, return_state)
     out, state = kda_reference(
         q, k, v, gate, beta, a_log, dt_bias, initial_state, packing, lower_bound, relay
     )
     return out, state if return_state else None
+
+
+def _unsupported(q: Tensor, k: Tensor, v: Tensor, gate: Tensor, lower_bound: float | None) -> str | None:
+    if lower_bound is None or lower_bound < STRONGEST_DECAY:
+        return f"the kernels need a gate with a lower bound of at least {STRONGEST_DECAY}"
+    if q.shape[-1] not in (64, 128):
+        return f"the kernels need a head width of 64 or 128, not {q.shape[-1]}"
+    dtype = torch.bfloat16 if q.is_cuda else torch.float32  # Triton's interpreter has no bfloat16
+    if any(x.dtype != dtype for x in (q, k, v, gate)):
+        return f"the kernels need q, k, v and gate in {dtype}"
+    if q.is_cuda and torch.cuda.get_device_properties(q.device).shared_memory_per_block_optin < SHARED_MEMORY:
+        return "the kernels need the shared memory of an H100"
+    return None
