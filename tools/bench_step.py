@@ -1,6 +1,7 @@
 """Time one micro-batch, forward and backward, on one GPU, beside NeMo Automodel if that is installed.
 
-Ours routes for real and accumulates gradients in float32. There is no optimizer step.
+Ours routes for real and accumulates gradients in float32. There is no optimizer step. All start from the same
+weights, and "differs" compares the embedding's gradient, which has been through every layer, with the first row's.
 """
 
 import argparse
@@ -11,7 +12,7 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # this checkout's megak3, installed or not
 
 import torch
+from torch import Tensor
 
 from megak3.engine.backprop import Backprop
 from megak3.engine.recipe import Recipe
@@ -55,10 +57,12 @@ class Turning(Meter):
         return super().span(category, name)
 
 
-def measure(name: str, step: Callable[[], int], args: argparse.Namespace) -> Row:
-    """`step` runs forward and backward, and returns the memory that was allocated between the two."""
+def measure(name: str, step: Callable[[], int], clear: Callable[[], None], args: argparse.Namespace) -> Row:
+    """`step` runs forward and backward, and returns the memory in use between them. `clear` is not timed."""
 
     def timed() -> float:
+        clear()
+        torch.cuda.synchronize()
         start = time.perf_counter()
         step()
         torch.cuda.synchronize()
@@ -66,6 +70,7 @@ def measure(name: str, step: Callable[[], int], args: argparse.Namespace) -> Row
 
     first, _ = timed(), timed()
     seconds = statistics.median(timed() for _ in range(args.repeats))
+    clear()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     kept = step() - before
@@ -82,22 +87,37 @@ def measure(name: str, step: Callable[[], int], args: argparse.Namespace) -> Row
     return row
 
 
-def ours(recipe: Recipe, batch: Batch, args: argparse.Namespace) -> list[Row]:
+def ours(recipe: Recipe, batch: Batch, args: argparse.Namespace) -> Iterator[tuple[Row, Tensor | None]]:
     meter = Turning()
     model = recipe.build_model(Mesh(device="cuda", meter=meter))
     backprop = Backprop(recipe, model)
     initialize((piece for p in model.parameters() for piece in pieces_of(p)), recipe.seed, model.mesh.device)
+    embedding = model.units[0].weight
+    bucket = backprop.zero.bucket_of(embedding)
 
     def step() -> int:
         backprop([batch])
         return meter.allocated
 
-    rows = []
     for policy in ["default"] if recipe.fp8 else args.memory:
         backprop.memory = POLICIES[policy]
         name = "megak3, FP8 GEMMs" if recipe.fp8 else "megak3" if policy == "default" else f"megak3, {policy}"
-        rows.append(measure(name, step, args))
-    return rows
+        yield measure(name, step, backprop.zero.clear_grads, args), bucket.view(bucket.whole_grad, embedding)
+
+
+def nemo(recipe: Recipe, batch: Batch, args: argparse.Namespace) -> Iterator[tuple[Row, Tensor | None]]:
+    from nemo_peer import NemoPeer
+
+    peer = NemoPeer(recipe, batch, torch.device("cuda"))
+
+    def step() -> int:
+        loss, allocated = peer.forward(), torch.cuda.memory_allocated()
+        loss.backward()
+        return allocated
+
+    yield measure("NeMo", step, peer.model.zero_grad, args), peer.embedding_grad()
+    peer.force_balance()
+    yield measure("NeMo, forced balance", step, peer.model.zero_grad, args), None
 
 
 def random_batch(recipe: Recipe) -> Batch:
@@ -129,16 +149,20 @@ def main() -> None:
         recipe = replace(recipe, data=replace(recipe.data, seq_len=args.seq_len, micro_batch=1))
     batch = random_batch(recipe)
 
-    jobs = [lambda: ours(recipe, batch, args)] if args.memory else []
+    jobs = [ours(recipe, batch, args)] if args.memory else []
     if args.fp8:
-        jobs.append(lambda: ours(replace(recipe, fp8=True), batch, args))
+        jobs.append(ours(replace(recipe, fp8=True), batch, args))
     if not args.no_peer and importlib.util.find_spec("nemo_automodel"):
-        from nemo_peer import nemo_step
-
-        jobs.append(lambda: [measure("NeMo Automodel", nemo_step(recipe, batch), args)])
+        jobs.append(nemo(recipe, batch, args))
     rows: list[Row] = []
+    expected = None
     for job in jobs:
-        rows += job()
+        for row, grad in job:
+            if grad is not None:
+                grad = grad.float().cpu()
+                expected = grad if expected is None else expected
+                row["differs"] = ((grad - expected).norm() / expected.norm()).item()
+            rows.append(row)
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -148,11 +172,12 @@ def main() -> None:
         result = {"version": 1, "model": args.model, "tokens": len(batch.tokens), "flops": flops}
         args.json.write_text(json.dumps(result | machine | {"rows": rows}, indent=1))
     print(f"\n{args.model}, {len(batch.tokens):,} tokens, {machine['gpu']}, torch {machine['torch']}\n")
-    print(f"| {'':26} |     ms | tokens/s | TFLOP/s | kept GiB | peak GiB |\n|{'---|' * 6}")
+    print(f"| {'':26} |     ms | tokens/s | TFLOP/s | kept GiB | peak GiB | differs |\n|{'---|' * 7}")
     for row in rows:
         rates = f"{len(batch.tokens) / row['ms'] * 1e3:8,.0f} | {flops / row['ms'] / 1e9:7.0f}"
+        differs = f"{row['differs']:.1%}" if "differs" in row else ""
         memory = f"{row['kept_gib']:8.2f} | {row['peak_gib']:8.1f}"
-        print(f"| {row['name']:26} | {row['ms']:6.1f} | {rates} | {memory} |")
+        print(f"| {row['name']:26} | {row['ms']:6.1f} | {rates} | {memory} | {differs:>7} |")
 
 
 if __name__ == "__main__":

@@ -32,6 +32,8 @@ def parse(command: str, options: type[Options], argv: Sequence[str]) -> tuple[Re
         description=f"{options.__doc__}\n\nRECIPE is a .py file or one of {', '.join(BUILT_IN)}.",
         config=(tyro.conf.SuppressFixed, tyro.conf.AvoidSubcommands),
     )
-    if flags.recipe.init_from and flags.recipe.model != default.model:
-        raise ConfigError("--init-from brings the model's config with it; leave out the --model flags")
+    if flags.recipe.init_from and flags.recipe.model != default.model.with_extras_of(flags.recipe.model):
+        raise ConfigError(
+            "--init-from brings the model's config with it; leave out the --model flags, except --model.mtp"
+        )
     return flags.recipe, flags.own

@@ -66,7 +66,7 @@ class Backprop:
         worker = TrainingWorker(
             model, objective, batches, scales, actions, self.zero, self.memory, self._side
         )
-        Executor(model.stages, mesh.pp, worker, training=True).run(actions)
+        Executor(model.stages, mesh.pp, worker).run(actions)
         self.zero.await_grads()
         mesh.world.all_reduce(worker.sums).wait()
         terms = dict(zip(objective.terms, worker.sums / divisors, strict=True))

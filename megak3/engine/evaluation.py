@@ -22,7 +22,7 @@ def evaluate(model: Model, objective: Objective, rounds: Iterable[list[Batch]]) 
         counts += torch.tensor([objective.counts(batch) for batch in batches]).sum(0).to(counts)
         worker = ForwardWorker(model, objective, [batch.to(mesh.device) for batch in batches])
         actions = build_schedule(mesh.pp.size, model.stages.costs, len(batches), "forward-only")
-        Executor(model.stages, mesh.pp, worker, training=False).run(actions[mesh.pp.index])
+        Executor(model.stages, mesh.pp, worker).run(actions[mesh.pp.index])
         sums += worker.sums
     model.train(was_training)
     mesh.world.all_reduce(sums).wait()

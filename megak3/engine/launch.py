@@ -50,7 +50,7 @@ def _fresh_keys(store: dist.Store, rank: int, size: int) -> dist.Store:
     """
     if rank == 0:
         store.add("megak3/attempt", 1)
-    joined, deadline = set(), time.monotonic() + store.timeout.total_seconds()
+    joined, deadline = set(), time.monotonic() + dist.default_pg_timeout.total_seconds()
     while time.monotonic() < deadline:
         attempt = f"megak3/{store.add('megak3/attempt', 0)}"
         if store.add(f"{attempt}/rank{rank}", 1) == 1:
@@ -61,4 +61,4 @@ def _fresh_keys(store: dist.Store, rank: int, size: int) -> dist.Store:
         if attempt in joined and store.check([f"{attempt}/begun"]):
             return dist.PrefixStore(attempt, store)
         time.sleep(0.05)
-    raise TrainingError(f"not all {size} ranks joined within {store.timeout}; look at the other nodes' logs")
+    raise TrainingError(f"not all {size} ranks joined in time; look at the other nodes' logs")

@@ -36,7 +36,10 @@ def train(recipe: Recipe, out: str | os.PathLike[str]) -> None:
     check_loggers(recipe.log)
     with join_job(recipe.layout, recipe.device) as mesh:
         trainer = Trainer(recipe, mesh)
-        with closing(trainer.feed), RunDirectory(out, mesh.world, keep=recipe.checkpoint.keep) as directory:
+        with (
+            closing(trainer.feed),
+            RunDirectory(os.fspath(out), mesh.world, keep=recipe.checkpoint.keep) as directory,
+        ):
             Run(trainer, directory, weights).loop()
 
 
@@ -45,9 +48,8 @@ def with_initial_weights(recipe: Recipe) -> tuple[Recipe, Weights | None]:
     if not recipe.init_from:
         return recipe, None
     weights = open_weights(recipe.init_from)
-    recipe = replace(recipe, model=weights.config)
-    weights.check(recipe.build_model(Mesh()).parts())
-    return recipe, weights
+    weights.check(replace(recipe, model=weights.config).build_model(Mesh()).parts())
+    return replace(recipe, model=weights.config.with_extras_of(recipe.model)), weights
 
 
 class Run:

@@ -131,7 +131,7 @@ class Stash:
         self._arrive = None
 
     def _move(self, side: SideStream, room: Callable[[Tensor, torch.device], Tensor]) -> Callable[[], None]:
-        pairs = []
+        pairs: list[tuple[Tensor, Tensor]] = []
         for stored in self._away:
             targets = [room(x, stored.device) for x in stored.tensors]
             pairs += zip(targets, stored.tensors, strict=True)

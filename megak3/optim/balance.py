@@ -14,7 +14,7 @@ def balance_routers(
     routers: Sequence[Router], zero: Zero, stage: Group, momentum: float, valid: Tensor
 ) -> Tensor:
     """Update the biases, unless the step is not `valid`. Returns the largest expert load over the mean."""
-    local = [counts for router in routers for counts in (router.histogram, router.load)]
+    local: list[Tensor] = [counts for router in routers for counts in (router.histogram, router.load)]
     pooled = torch.cat([counts.flatten() for counts in local])
     stage.all_reduce(pooled).wait()
     totals = pooled.split([counts.numel() for counts in local])

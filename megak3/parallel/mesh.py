@@ -71,7 +71,7 @@ class Mesh:
             handle = self.shared((axis, rows.shape, rows.tobytes()), lambda: self._communicator(axis, rows))
         return Group(axis, tuple(rows[row].tolist()), int(index), self.meter, handle)
 
-    def _communicator(self, axis: str, rows: np.ndarray) -> dist.ProcessGroup:
+    def _communicator(self, axis: str, rows: np.ndarray) -> Any:
         handle = dist.group.WORLD if axis == "world" else dist.new_subgroups_by_enumeration(rows.tolist())[0]
         # NCCL forms a communicator on first use, and needs every member there.
         dist.all_reduce(torch.zeros(1, device=self.device), group=handle)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, cast, runtime_checkable
 
 from torch import Tensor
 
@@ -21,6 +21,9 @@ class Worker(Protocol):
     def forward(self, unit: int, micro_batch: int, sources: list[Tensor]) -> Tensor:
         """The unit's output, detached. The last unit gives its share of the loss."""
 
+
+@runtime_checkable
+class Learner(Worker, Protocol):
     def backward(self, unit: int, micro_batch: int, grad: Tensor | None) -> None:
         """Add to the `.grad` of the sources that forward got. The last unit gets no `grad`."""
 
@@ -35,8 +38,9 @@ class Executor:
     this rank and downstream, and the sum goes back over the hop that brought the block.
     """
 
-    def __init__(self, stages: Stages, group: Group, worker: Worker, *, training: bool) -> None:
-        self.stages, self.group, self.worker, self.training = stages, group, worker, training
+    def __init__(self, stages: Stages, group: Group, worker: Worker) -> None:
+        self.stages, self.group, self.worker = stages, group, worker
+        self.training, self.learner = isinstance(worker, Learner), cast(Learner, worker)
         self.cache: defaultdict[int, dict[int, Tensor]] = defaultdict(dict)  # micro-batch → unit → output
         self._arriving: dict[Action, tuple[Pending, dict[int, Tensor]]] = {}
         self._leaving: deque[Pending] = deque()
@@ -65,11 +69,11 @@ class Executor:
             cache[unit].grad = grad if earlier is None else grad.add_(earlier)
         for unit in reversed(self.stages.units[stage]):
             output = cache.pop(unit)
-            self.worker.backward(unit, batch, None if unit == self.stages.last_unit else _grad(output))
+            self.learner.backward(unit, batch, None if unit == self.stages.last_unit else _grad(output))
 
     def _weights(self, stage: int, batch: int) -> None:
         for unit in reversed(self.stages.units[stage]):
-            self.worker.weights(unit, batch)
+            self.learner.weights(unit, batch)
 
     def _send(self, stage: int, batch: int) -> None:
         self._post(stage + 1, [self.cache[batch][unit].detach() for unit in self.stages.hop(stage + 1)])
