@@ -23,6 +23,7 @@ def export(
     *,
     dtype: Literal["bfloat16", "float32", "float64"] | None = None,
     mxfp4: bool = False,
+    mtp: bool = False,
     target: TargetName = "any",
 ) -> None:
     """Write weights in the released Hugging Face layout.
@@ -33,11 +34,12 @@ def export(
         dtype: Default: trained weights in bfloat16 with the release's few float32 tensors,
             and imported weights in the dtypes that they came in.
         mxfp4: Pack the routed experts as MXFP4.
+        mtp: Keep the MTP layer, which the release does not have, under vLLM's names for it.
         target: The program that will load the export. It decides `architectures` and the padding of A_log.
     """
     with _unwinding_on_sigterm(), _progress("Exporting") as advance:
         wanted = getattr(torch, dtype) if dtype else None
-        weights = export_hf(source, out, dtype=wanted, mxfp4=mxfp4, target=target, progress=advance)
+        weights = export_hf(source, out, dtype=wanted, mxfp4=mxfp4, mtp=mtp, target=target, progress=advance)
     print(f"Exported {weights.path} to {out}" + ("" if weights.tokenizer_dir else " (it has no tokenizer)"))
     if target == "transformers":
         print("Copy configuration_kimi_k3.py and modeling_kimi_linear.py there from Moonshot's release.")

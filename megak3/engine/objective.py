@@ -1,11 +1,13 @@
 """What a run minimises."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
 from megak3.layers import IGNORE, Batch
+from megak3.layers.mtp import next_rows, next_targets
 from megak3.layers.vocabulary import Head
 
 
@@ -25,15 +27,28 @@ class Objective(Protocol):
         """The terms' numerators over this rank's tokens. `head(sources, batch)` gives the hidden states."""
 
 
+@dataclass(frozen=True)
 class NextToken:
-    """Mean cross-entropy over the positions that have a target."""
+    """Mean cross-entropy over the positions that have a target, and the same for the MTP layer."""
+
+    mtp_weight: float | None = None
+    """A recipe sets this if its model has an MTP layer."""
 
     @property
     def terms(self) -> Mapping[str, float]:
-        return {"loss": 1.0}
+        return {"loss": 1.0} if self.mtp_weight is None else {"loss": 1.0, "mtp_loss": self.mtp_weight}
 
     def counts(self, batch: Batch) -> Sequence[float]:
-        return [int((batch.targets != IGNORE).sum())]
+        return [int((targets != IGNORE).sum()) for targets in self._targets(batch)]
 
     def sums(self, head: Head, sources: Sequence[Tensor], batch: Batch) -> Sequence[Tensor]:
-        return [-head.log_probs(head(sources, batch), batch.targets).sum()]
+        states = [head(sources, batch)]
+        if head.mtp and self.mtp_weight is not None:
+            embedding = next_rows(sources[0], batch.packing, head.mesh.sequence)
+            states.append(head.mtp(states[0], embedding, batch))
+        return [-head.log_probs(*pair).sum() for pair in zip(states, self._targets(batch), strict=True)]
+
+    def _targets(self, batch: Batch) -> list[Tensor]:
+        if self.mtp_weight is None:
+            return [batch.targets]
+        return [batch.targets, next_targets(batch.targets, batch.packing)]

@@ -1,7 +1,7 @@
 """Everything that defines a run. Each field is also a command-line flag."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -72,6 +72,8 @@ class Recipe:
     device: Literal["auto", "cpu", "cuda"] = "auto"
     init_from: Path | None = None
     """A checkpoint, run or Hugging Face directory to take the weights and the model's config from."""
+    mtp_weight: float = 0.1
+    """The weight of the MTP layer's loss, if the model has that layer."""
     max_skipped: int = 5
     """Stop when this many steps in a row have had a gradient that is not finite."""
 
@@ -84,6 +86,11 @@ class Recipe:
         require_positive(self, "", may_be_zero=("seed",))
         if self.fp8 and self.dtype != "bfloat16":
             raise ConfigError(f"fp8 needs dtype=bfloat16, not {self.dtype}")
+        if not 0 <= self.mtp_weight < float("inf"):
+            raise ConfigError(f"mtp_weight={self.mtp_weight} must be finite and not negative")
+        if isinstance(self.objective, NextToken):
+            weight = self.mtp_weight if self.model.mtp else None
+            object.__setattr__(self, "objective", replace(self.objective, mtp_weight=weight))
 
     def build_model(self, mesh: Mesh) -> Model:
         dtype = getattr(torch, self.dtype)

@@ -29,10 +29,11 @@ class Trainer:
         )
 
     def initialize(self, weights: Weights | None = None) -> None:
+        """Whatever `weights` lack, such as a new MTP layer, starts from the seed."""
+        pieces, stored = self.zero.pieces("weight"), weights.tensors if weights else {}
+        initialize([p for p in pieces if p.part.name not in stored], self.recipe.seed, self.mesh.device)
         if weights:
-            weights.read_into(self.zero.pieces("weight"))
-        else:
-            initialize(self.zero.pieces("weight"), self.recipe.seed, self.mesh.device)
+            weights.read_into([p for p in pieces if p.part.name in stored])
         self.zero.load_masters()
 
     def state(self) -> dict[str, list[Piece]]:

@@ -69,7 +69,6 @@ _FIXED = {
     "mla_use_nope": True,
     "moe_router_activation_func": "sigmoid",
     "num_expert_group": 1,
-    "num_nextn_predict_layers": 0,
     "tie_word_embeddings": False,
     "topk_group": 1,
     "topk_method": "noaux_tc",
@@ -135,7 +134,10 @@ def config_from_hf(raw: dict[str, Any]) -> K3Config:
 
     if (activation := _get(raw, "hidden_act", str, "silu")) not in ("situ", "silu"):
         raise ConfigError(f'hidden_act is "{activation}"; megak3 supports "situ" and "silu"')
+    if (mtp_layers := _get(raw, "num_nextn_predict_layers", int, 0)) not in (0, 1):
+        raise ConfigError(f"num_nextn_predict_layers is {mtp_layers}; megak3 supports 0 and 1")
     config = K3Config(
+        mtp=bool(mtp_layers),
         kda=KDAConfig(**read("kda", linear)),
         mla=MLAConfig(**read("mla", raw)),
         moe=MoEConfig(**read("moe", raw)),
@@ -162,6 +164,7 @@ def in_hf_terms(message: str) -> str:
         for section, fields in _FIELDS.items()
         for field, rule in fields.items()
     }
+    keys["model.mtp"] = "num_nextn_predict_layers"
     return re.sub(r"model(\.\w+)+", lambda match: keys.get(match[0], match[0]), message)
 
 
@@ -178,6 +181,7 @@ def config_to_hf(config: K3Config) -> dict[str, Any]:
         "hidden_act": "silu" if config.activation.gate_cap is None else "situ",
         "linear_attn_config": write("kda") | _layer_lists(config),
         "num_key_value_heads": config.mla.num_heads,
+        "num_nextn_predict_layers": int(config.mtp),
         "use_cache": True,
         "use_grouped_topk": True,
     }

@@ -92,6 +92,7 @@ def export_hf(
     *,
     dtype: torch.dtype | None = None,
     mxfp4: bool = False,
+    mtp: bool = False,
     target: TargetName = "any",
     shard_bytes: int = SHARD_BYTES,
     progress: Progress = lambda done, total: None,
@@ -103,6 +104,10 @@ def export_hf(
     """
     require_vacant(out)
     weights = open_weights(source)
+    if not mtp:
+        weights.drop_mtp()
+    elif not weights.config.mtp:
+        raise ConfigError(f"{source} has no MTP layer; export without --mtp")
     parts = _checked_parts(weights)
 
     def dtype_of(name: str) -> torch.dtype:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -55,6 +55,13 @@ class Weights(ABC):
         }
         if details := "".join(f"\n  {kind}: {some(found)}" for kind, found in problems.items() if found):
             raise CheckpointError(f"the tensors in {self.path} do not match the model:{details}")
+
+    def drop_mtp(self) -> None:
+        """Go on as if there were no MTP layer."""
+        if self.config.mtp:
+            layer = f"model.layers.{self.config.num_layers}."
+            self.tensors = {name: spec for name, spec in self.tensors.items() if not name.startswith(layer)}
+            self.config = replace(self.config, mtp=False)
 
     @abstractmethod
     def read_into(self, pieces: Iterable[Piece]) -> None:

@@ -11,6 +11,7 @@ from megak3.kernels.loss import logit_statistics
 from megak3.kernels.weight_grad import weight_grad
 from megak3.layers.base import Size, Unit
 from megak3.layers.batch import IGNORE, Batch
+from megak3.layers.mtp import MTP
 from megak3.layers.residual import Mix
 from megak3.layers.scope import Scope
 from megak3.parallel.collectives import all_gather, all_to_all, own_share, reduce_scatter
@@ -60,11 +61,12 @@ class Head(Unit):
 
     kind = "head"
 
-    def __init__(self, mix: Mix, vocab_size: int, scope: Scope) -> None:
+    def __init__(self, mix: Mix, vocab_size: int, scope: Scope, mtp: MTP | None = None) -> None:
         super().__init__()
         self.mix, self.mesh, tp = mix, scope.mesh, scope.mesh.tp
         self.first = tp.index * scope.share("vocab_size", vocab_size, tp)
         self.weight = scope.matrix("lm_head", (vocab_size, scope.hidden_size), split=tp, rule="adamw")
+        self.mtp = mtp
 
     def forward(self, sources: Sequence[Tensor], batch: Batch) -> Tensor:
         return self.mix(sources)
@@ -81,3 +83,7 @@ class Head(Unit):
     def logits(self, hidden: Tensor) -> Tensor:
         """Over this rank's slice of the vocabulary."""
         return linear(hidden, self.weight)
+
+    def size(self) -> Size:
+        second_use = self.weight.numel() * self.mesh.tp.size if self.mtp else 0
+        return super().size() + Size(per_token=second_use)

@@ -1,6 +1,6 @@
 """The model's config, and the named sizes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from megak3.errors import ConfigError
 from megak3.kernels.activation import Activation
@@ -27,6 +27,8 @@ class K3Config:
     mla: MLAConfig = field(default_factory=MLAConfig)
     moe: MoEConfig = field(default_factory=MoEConfig)
     activation: Activation = field(default_factory=Activation)
+    mtp: bool = False
+    """Add a multi-token-prediction layer, as layer `num_layers`."""
     norm_eps: float = 1e-5
     init_std: float = 0.02
     max_positions: int = 1048576
@@ -40,14 +42,22 @@ class K3Config:
         require_positive(self, "model.", may_be_zero=("num_dense_layers", *_TOKEN_IDS))
         if any(not 0 <= index < self.num_layers for index in self.mla_layers or ()):
             raise ConfigError(f"model.mla_layers={self.mla_layers} must lie in 0 to {self.num_layers - 1}")
+        if self.mtp and self.attn_res_block is None:
+            raise ConfigError(
+                "model.mtp needs model.attn_res_block: the MTP layer reads the embedding as AttnRes block 0"
+            )
 
     def is_mla(self, index: int) -> bool:
         if self.mla_layers is None:
-            return index % 4 == 3 or index == self.num_layers - 1
-        return index in self.mla_layers
+            return index % 4 == 3 or index >= self.num_layers - 1
+        return index in (*self.mla_layers, self.num_layers)
 
     def is_moe(self, index: int) -> bool:
         return index >= self.num_dense_layers and index % self.moe_every == 0
+
+    def with_extras_of(self, other: "K3Config") -> "K3Config":
+        """This model, with the MTP layer of `other` if it has none itself."""
+        return replace(self, mtp=self.mtp or other.mtp)
 
 
 BYTE_VOCABULARY = 288  # 256 bytes and 32 special tokens

@@ -7,6 +7,7 @@ import torch
 
 from megak3.layers import KDA, DenseMLP, GatedMLA, LatentMoE, Layer, Scope
 from megak3.layers.base import Unit
+from megak3.layers.mtp import MTP
 from megak3.layers.residual import Mix, Sublayer
 from megak3.layers.vocabulary import Embedding, Head
 from megak3.model.config import K3Config
@@ -58,5 +59,7 @@ def build_model(
         before_ffn = mix(scope, "post_attention_layernorm", "mlp_res")
         units.append(Sublayer(before_mixer, mixer, opens=starts_block(index), closes=False))
         units.append(Sublayer(before_ffn, ffn, opens=False, closes=starts_block(index + 1)))
-    units.append(Head(mix(trunk, "norm", "output_attn_res"), config.vocab_size, root))
+    scope = trunk / f"layers.{config.num_layers}"
+    mtp = MTP(*block(config, config.num_layers, scope), scope) if config.mtp else None
+    units.append(Head(mix(trunk, "norm", "output_attn_res"), config.vocab_size, root, mtp))
     return Model(config, mesh, units, seq_len)

@@ -1,0 +1,52 @@
+"""Multi-token prediction: one more block, which predicts the token after next."""
+
+import torch
+from torch import Tensor
+
+from megak3.kernels.linear import linear
+from megak3.kernels.packing import Packing
+from megak3.layers.base import Layer
+from megak3.layers.batch import IGNORE, Batch
+from megak3.layers.residual import Mix
+from megak3.layers.scope import Scope
+from megak3.parallel import Group
+from megak3.parallel.collectives import all_gather, own_share
+
+
+class MTP(Layer):
+    """A decoder layer with ordinary residuals, which shares the model's embedding and head."""
+
+    def __init__(self, mixer: Layer, ffn: Layer, scope: Scope) -> None:
+        super().__init__()
+        self.embedding_norm, self.hidden_norm = Mix(scope, "enorm", None), Mix(scope, "hnorm", None)
+        self.join = scope.matrix("eh_proj", (scope.hidden_size, 2 * scope.hidden_size))
+        self.mixer_norm, self.mixer = Mix(scope, "input_layernorm", None), mixer
+        self.ffn_norm, self.ffn = Mix(scope, "post_attention_layernorm", None), ffn
+        self.final_norm = Mix(scope, "shared_head.norm", None)
+
+    def forward(self, hidden: Tensor, next_embedding: Tensor, batch: Batch) -> Tensor:
+        """From the states that predict token t + 1 and that token's embedding, those that predict t + 2."""
+        pair = torch.cat([self.embedding_norm([next_embedding]), self.hidden_norm([hidden])], dim=1)
+        x = linear(pair, self.join)
+        x = x + self.mixer(self.mixer_norm([x]), batch)
+        x = x + self.ffn(self.ffn_norm([x]), batch)
+        return self.final_norm([x])
+
+
+def next_rows(x: Tensor, row: Packing, sequence: Group) -> Tensor:
+    """For each of this rank's tokens, the following token's row of `x`; zeros where a document ends."""
+    neighbour = all_gather(x[:1], sequence)[(sequence.index + 1) % sequence.size]
+    return torch.cat([x[1:], neighbour[None]]).where(own_share(_continues(row), sequence)[:, None], 0)
+
+
+def next_targets(targets: Tensor, row: Packing) -> Tensor:
+    """For each token of the whole row, the following token's target, within its document."""
+    return targets.roll(-1).where(_continues(row), IGNORE)
+
+
+def _continues(row: Packing) -> Tensor:
+    def build() -> Tensor:
+        everywhere = torch.ones(row.tokens, dtype=torch.bool, device=row.device)
+        return everywhere.index_fill_(0, row.offsets[1:].long() - 1, False)
+
+    return row.derived("continues", build)
