@@ -7,13 +7,14 @@ never reach a result, and their places in the outputs hold arbitrary values.
 """
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from functools import partial
+from itertools import accumulate, chain, pairwise
 
 import torch
 from torch import Tensor
 
 from megak3.kernels.activation import Activation, glu_reference
-from megak3.kernels.backend import wide
+from megak3.kernels.backend import use_triton, wide
 from megak3.kernels.linear import accumulate_outer
 
 __all__ = ["combine_rows", "experts_backward", "experts_forward", "gather_rows", "sort_rows"]
@@ -26,19 +27,30 @@ def sort_rows(ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
 
     Returns the flat pair in each row [S × K], the row of each pair [S, K], both int64, and int32 counts [E].
     """
-    experts, order = ids.flatten().sort(stable=True)
+    key = torch.int16 if num_experts < 2**15 else torch.int32  # a radix sort takes one pass per byte
+    experts, order = ids.flatten().to(key).sort(stable=True)
     position = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=ids.device))
-    starts = torch.searchsorted(experts, torch.arange(num_experts + 1, device=ids.device), out_int32=True)
+    starts = torch.searchsorted(
+        experts, torch.arange(num_experts + 1, dtype=key, device=ids.device), out_int32=True
+    )
     return order, position.view(ids.shape), starts.diff()
 
 
 def gather_rows(x: Tensor, tokens: Tensor) -> Tensor:
     """x [S, L] at tokens [R]."""
+    if use_triton("gather_rows", x):
+        from megak3.kernels._experts_triton import gather
+
+        return gather(x.contiguous(), tokens.contiguous())
     return x.index_select(0, tokens)
 
 
 def combine_rows(rows: Tensor, position: Tensor) -> Tensor:
     """Each token's sum of rows [R, L] at position [S, K], rounded once."""
+    if use_triton("combine_rows", rows):
+        from megak3.kernels._experts_triton import combine
+
+        return combine(rows.contiguous(), position.contiguous())
     return rows[position].sum(1, dtype=wide(rows.dtype)).to(rows.dtype)
 
 
@@ -56,10 +68,11 @@ def experts_forward(
 
     With `tokens` [R], `rows` is the ungathered [S, L] and row r is rows[tokens[r]].
     """
+    rows, row_weights = rows.contiguous(), row_weights.contiguous()
     rows = rows if tokens is None else gather_rows(rows, tokens)
-    hidden = _grouped_product(rows, [stack.mT for stack in gate_up], ends)
+    hidden = _product(rows, [stack.mT for stack in gate_up], ends)
     inner = glu_reference(hidden, activation, row_weights)
-    return _grouped_product(inner, [stack.mT for stack in down], ends), hidden
+    return _product(inner, [stack.mT for stack in down], ends), hidden
 
 
 def experts_backward(
@@ -79,32 +92,48 @@ def experts_backward(
     add_*(stack index, buffer) adds that stack's gradient to a wide buffer of its shape, at any later time.
     With `tokens`, `grad_out` is ungathered too.
     """
+    grad_out, rows, hidden, row_weights = (x.contiguous() for x in (grad_out, rows, hidden, row_weights))
     if tokens is not None:
         grad_out, rows = gather_rows(grad_out, tokens), gather_rows(rows, tokens)
     leaves = hidden.detach().requires_grad_(), row_weights.detach().requires_grad_()
     with torch.enable_grad():
         inner = glu_reference(leaves[0], activation, leaves[1])
-    grad_hidden, grad_row_weights = torch.autograd.grad(inner, leaves, _grouped_product(grad_out, down, ends))
-
-    def adder(dy: Tensor, x: Tensor) -> AddStackGrad:
-        def add(stack: int, buffer: Tensor) -> None:
-            first = sum(len(earlier) for earlier in down[:stack])
-            for matrix, group in zip(buffer, _groups(ends)[first:], strict=False):
-                accumulate_outer(matrix, dy[group], x[group])
-
-        return add
-
-    grad_rows = _grouped_product(grad_hidden, gate_up, ends)
-    return grad_rows, grad_row_weights, adder(grad_hidden, rows), adder(grad_out, inner.detach())
+    grad_hidden, grad_row_weights = torch.autograd.grad(inner, leaves, _product(grad_out, down, ends))
+    add_gate_up = partial(_add_outer, grad_hidden, rows, ends, stack_groups(down))
+    add_down = partial(_add_outer, grad_out, inner.detach(), ends, stack_groups(down))
+    return _product(grad_hidden, gate_up, ends), grad_row_weights, add_gate_up, add_down
 
 
-def _groups(ends: Tensor) -> list[slice]:
+def stack_groups(stacks: Sequence[Tensor]) -> list[range]:
+    """Each stack's places in `ends`."""
+    return [range(*bounds) for bounds in pairwise(accumulate(map(len, stacks), initial=0))]
+
+
+def _row_slices(ends: Tensor) -> list[slice]:
     return [slice(start, end) for start, end in pairwise([0, *ends.tolist()])]
 
 
-def _grouped_product(x: Tensor, stacks: Sequence[Tensor], ends: Tensor) -> Tensor:
+@torch.no_grad()
+def _product(x: Tensor, stacks: Sequence[Tensor], ends: Tensor) -> Tensor:
     out = x.new_zeros(len(x), stacks[0].shape[2])
-    matrices = [matrix for stack in stacks for matrix in stack.detach()]
-    for matrix, group in zip(matrices, _groups(ends), strict=True):
-        out[group] = x[group].detach() @ matrix
+    if use_triton("experts", x):
+        from megak3.kernels._experts_triton import product
+
+        for stack, groups in zip(stacks, stack_groups(stacks), strict=True):
+            if groups:
+                product(x, stack, out, ends, groups)
+    else:
+        for matrix, rows in zip(chain(*stacks), _row_slices(ends), strict=True):
+            out[rows] = x[rows] @ matrix
     return out
+
+
+@torch.no_grad()
+def _add_outer(dy: Tensor, x: Tensor, ends: Tensor, groups: list[range], stack: int, buffer: Tensor) -> None:
+    if use_triton("experts", x):
+        from megak3.kernels._experts_triton import add_outer
+
+        add_outer(buffer, dy, x, ends, groups[stack])
+    else:
+        for matrix, rows in zip(buffer, _row_slices(ends)[groups[stack].start :], strict=False):
+            accumulate_outer(matrix, dy[rows], x[rows])

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from megak3.kernels.backend import wide
+from megak3.kernels.backend import use_triton, wide
 
 __all__ = ["newton_schulz"]
 
@@ -30,4 +30,13 @@ def newton_schulz(x: Tensor, *, scale: float = 1.0) -> Tensor:
     """Bring the singular values of each matrix of x [n, A, B] near `scale`. A zero matrix stays zero."""
     if x.ndim != 3:
         raise ValueError(f"x has shape {tuple(x.shape)}; expected [matrices, rows, columns]")
-    return newton_schulz_reference(x, scale)
+    unsupported = None
+    if x.dtype != torch.bfloat16:
+        unsupported = f"its kernel takes bfloat16, not {x.dtype}"
+    elif x.shape[1] % 8 or x.shape[2] % 8:
+        unsupported = f"its kernel needs sides that are multiples of 8, not {tuple(x.shape[1:])}"
+    if not (x.numel() and use_triton("newton_schulz", x, unsupported)):
+        return newton_schulz_reference(x, scale)
+    from megak3.kernels._newton_schulz_triton import orthogonalise
+
+    return orthogonalise(x, scale)
