@@ -74,9 +74,10 @@ def orthogonalise(x: Tensor, scale: float) -> Tensor:
     y = torch.mul(x, LIFT / norm.clamp_min(SMALLEST_NORM), out=x.new_empty(x.shape, dtype=torch.float16))
     for steps in RUNS:
         gram = _product(y, y, transposed=tall)
+        factors = None
         for step in range(steps):
             factor = _product(gram, gram, polynomial=(c / LIFT**4, b / LIFT**2, a))
-            factors = _product(factor, factors) if step else factor
+            factors = factor if factors is None else _product(factor, factors)
             if step < steps - 1:
                 gram = _product(factor, _product(factor, gram))
         y = y @ factors if tall else factors @ y
