@@ -1,6 +1,6 @@
 """A two-layer problem for the routed experts, solved token by token and on a group of ranks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -62,9 +62,13 @@ class Case:
         return ids, normal(total, self.latent), leaves
 
 
-@cache
 def token_loop(case):
     """The output and all gradients in float64, with none of the package's code."""
+    return _token_loop(replace(case, mode="plain"))
+
+
+@cache
+def _token_loop(case):
     ids, grad, leaves = case.data()
     leaves = {name: leaf.double().requires_grad_() for name, leaf in leaves.items()}
     x = leaves["x"]
