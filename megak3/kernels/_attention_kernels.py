@@ -14,7 +14,7 @@ LOG2E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _job(jobs, group):
+def read_job(jobs, group):
     """This program's head and its row of the job table. group heads go through the table together."""
     head = tl.program_id(1) * group + tl.program_id(0) % group
     job = jobs + tl.program_id(0) // group * 7
@@ -62,7 +62,7 @@ def _mask_keys(logits, start, at, k_length, CAUSAL: tl.constexpr):
 
 
 @triton.jit
-def _spill_row(first_tile, query, key, BLOCK: tl.constexpr):
+def spill_row(first_tile, query, key, BLOCK: tl.constexpr):
     """Logit gradients lie in [keys, queries] tiles: an item's causal triangle, query block by query block."""
     block = query // BLOCK
     return (first_tile + block * (block + 1) // 2) * BLOCK + key
@@ -76,7 +76,7 @@ def forward(
     BLOCK: tl.constexpr = Q.block_shape[1]
     STEP: tl.constexpr = K.block_shape[1]
     DV: tl.constexpr = V.block_shape[2]
-    head, start, q_first, q_length, k_first, k_length, _, _ = _job(jobs, group)
+    head, start, q_first, q_length, k_first, k_length, _, _ = read_job(jobs, group)
     token, count = q_first + start, q_length - start
     q = _load(Q, head, token)
     if QS is not None:
@@ -113,7 +113,7 @@ def row_statistics(
     Items are padded to whole blocks with an infinite log-sum-exp, which gives those rows probability zero.
     """
     BLOCK: tl.constexpr = DO.block_shape[1]
-    head, start, q_first, q_length, _, _, first_slot, _ = _job(jobs, group)
+    head, start, q_first, q_length, _, _, first_slot, _ = read_job(jobs, group)
     token, rows = q_first + start, tl.arange(0, BLOCK)
     delta = tl.sum(_load(OUT, head, token).to(tl.float32) * _load(DO, head, token).to(tl.float32), 1)
     row_lse = tl.load(lse + head.to(tl.int64) * tokens + token + rows, start + rows < q_length, float("inf"))
@@ -132,7 +132,7 @@ def backward_keys(
     STEP: tl.constexpr = Q.block_shape[1]
     DK: tl.constexpr = K.block_shape[2]
     DV: tl.constexpr = V.block_shape[2]
-    spill_head, start, q_first, q_length, k_first, k_length, first_slot, first_tile = _job(jobs, group)
+    spill_head, start, q_first, q_length, k_first, k_length, first_slot, first_tile = read_job(jobs, group)
     head, token, count = first_head + spill_head, k_first + start, k_length - start
     stats += (head.to(tl.int64) * 2 * slots + first_slot) * BLOCK
     k, v = _load(K, head, token), _load(V, head, token)
@@ -154,7 +154,7 @@ def backward_keys(
         p = tl.exp2(logits * (scale * LOG2E) - tl.load(stats + queries))
         ds = (p * (_dot(v, do.T) - tl.load(stats + slots * BLOCK + queries))).to(q.dtype)
         if SPILL is not None:
-            SPILL.store([_spill_row(spill_head * tiles + first_tile, at, start, BLOCK), at % BLOCK], ds)
+            SPILL.store([spill_row(spill_head * tiles + first_tile, at, start, BLOCK), at % BLOCK], ds)
         dv = _dot(p.to(q.dtype), do, dv)
         dk = _dot(ds, q, dk)
         if QS is not None:
@@ -175,7 +175,7 @@ def backward_queries(
     STEP: tl.constexpr = K.block_shape[1]
     DK: tl.constexpr = K.block_shape[2]
     DS: tl.constexpr = 0 if QS is None else QS.block_shape[2]
-    spill_head, start, q_first, q_length, k_first, k_length, first_slot, first_tile = _job(jobs, group)
+    spill_head, start, q_first, q_length, k_first, k_length, first_slot, first_tile = read_job(jobs, group)
     head, token, count = first_head + spill_head, q_first + start, q_length - start
     dq = tl.zeros([BLOCK, DK], tl.float32)
     if QS is not None:
@@ -197,7 +197,7 @@ def backward_queries(
             p = tl.exp2(_mask_keys(logits, start, at, k_length, CAUSAL) * (scale * LOG2E) - lse)
             ds = (p * (_dot(do, _load(V, head, k_first + at).T) - delta)).to(k.dtype)
         else:
-            ds = SPILL.load([_spill_row(spill_head * tiles + first_tile, start, at, BLOCK), 0]).T
+            ds = SPILL.load([spill_row(spill_head * tiles + first_tile, start, at, BLOCK), 0]).T
         dq = _dot(ds, k, dq)
         if QS is not None:
             dqs = _dot(ds, ks, dqs)

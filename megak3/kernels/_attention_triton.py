@@ -4,23 +4,30 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from megak3.kernels import _attention_kernels as kernels
-from megak3.kernels.backend import upload
+from megak3.kernels.backend import report_slow_path, upload
 from megak3.kernels.packing import Packing
 
-# Backward writes the logit gradients of some heads to scratch memory of at most this size, so that the
-# query gradient is one matmul in place of three. Rows too long for that recompute them.
+# Causal backward spills the logit gradients of a batch of heads to scratch memory of at most this size, so
+# that the query gradient takes one matmul in place of three. Rows too long for that recompute them.
 SPILL_BYTES = 9 * 2**27
-GROUP = 8  # heads in flight together: few enough for their keys to stay in the L2 cache
+GROUP = 4  # heads in flight together: few enough for their keys to stay in the L2 cache
+GLUON_WIDTHS = (128, 64, 128)  # a head's own key, the shared key, a value
+GLUON_RELEASES = ("3.6.", "3.7.", "3.8.")  # Gluon is experimental: Triton 3.9 renames what we call
 
 
 class Tiling(NamedTuple):
     step: int
     warps: int
     stages: int
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages}
 
 
 class Tilings(NamedTuple):
@@ -31,8 +38,10 @@ class Tilings(NamedTuple):
     spilled_queries: Tiling
 
 
-HOPPER = Tilings(128, Tiling(64, 8, 4), Tiling(64, 8, 3), Tiling(64, 8, 3), Tiling(64, 8, 4))
-SMALL = Tilings(32, *[Tiling(16, 4, 1)] * 4)  # fits any GPU's shared memory, in float32 too
+HOPPER = Tilings(128, Tiling(64, 8, 3), Tiling(64, 8, 3), Tiling(64, 8, 3), Tiling(64, 8, 4))
+# These two fit the 99 KiB of shared memory that the smallest recent GPUs have.
+PORTABLE = Tilings(64, *[Tiling(32, 4, 2)] * 4)
+FLOAT32 = Tilings(32, *[Tiling(16, 4, 1)] * 4)
 
 
 class Plan(NamedTuple):
@@ -46,142 +55,157 @@ class Plan(NamedTuple):
     key_jobs: Tensor
     slots: int
     tiles: int
-    causal: bool
-    tilings: Tilings
 
 
-def plan(q: Tensor, q_packing: Packing, k_packing: Packing, causal: bool) -> Plan:
-    on_hopper = q.is_cuda and torch.cuda.get_device_capability(q.device)[0] == 9
-    tilings = HOPPER if on_hopper and q.itemsize == 2 else SMALL
-
-    def build() -> Plan:
-        query_jobs, key_jobs, slots, tiles = [], [], 0, 0
-        for i, (queries, keys) in enumerate(zip(q_packing.lengths, k_packing.lengths, strict=True)):
-            item = (q_packing.bounds[i], queries, k_packing.bounds[i], keys, slots, tiles % 2**31)
-            query_jobs += [(start, *item) for start in range(0, queries, tilings.block)]
-            key_jobs += [(start, *item) for start in range(0, keys, tilings.block)]
-            blocks = len(query_jobs) - slots
-            slots, tiles = slots + blocks, tiles + blocks * (blocks + 1) // 2
-        query_jobs.sort(key=lambda job: job[0] if causal else job[4], reverse=True)
-        key_jobs.sort(key=lambda job: job[2] - job[0] if causal else job[2], reverse=True)
-        tables = (upload(torch.tensor(jobs, dtype=torch.int32), q.device) for jobs in (query_jobs, key_jobs))
-        return Plan(next(tables), next(tables), slots, tiles, causal, tilings)
-
-    return q_packing.derived(("attention", k_packing.lengths, causal, tilings, q.device), build)
+def make_plan(q_packing: Packing, k_packing: Packing, causal: bool, block: int, device: torch.device) -> Plan:
+    query_jobs, key_jobs, slots, tiles = [], [], 0, 0
+    for i, (queries, keys) in enumerate(zip(q_packing.lengths, k_packing.lengths, strict=True)):
+        item = (q_packing.bounds[i], queries, k_packing.bounds[i], keys, slots, tiles)
+        query_jobs += [(start, *item) for start in range(0, queries, block)]
+        key_jobs += [(start, *item) for start in range(0, keys, block)]
+        blocks = len(query_jobs) - slots
+        slots, tiles = slots + blocks, tiles + blocks * (blocks + 1) // 2
+    query_jobs.sort(key=lambda job: job[0] if causal else job[4], reverse=True)  # by the keys it meets
+    key_jobs.sort(key=lambda job: job[2] - job[0] if causal else job[2], reverse=True)  # by the queries
+    tables = [upload(torch.tensor(jobs, dtype=torch.int32), device) for jobs in (query_jobs, key_jobs)]
+    return Plan(tables[0], tables[1], slots, tiles)
 
 
-class MLAAttention(torch.autograd.Function):
+def is_hopper(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.get_device_capability(x.device)[0] == 9
+
+
+def choose_kernels(q: Tensor, widths: tuple[int, int, int], causal: bool) -> tuple[Tilings, bool]:
+    """The tilings, and whether the Gluon kernels do the forward pass and the key gradients."""
+    if q.itemsize > 2:
+        return FLOAT32, False
+    if not is_hopper(q) or sum(widths) > sum(GLUON_WIDTHS):
+        report_slow_path("attention", "its large tiles need a Hopper GPU, and heads no wider than K3's")
+        return PORTABLE, False
+    gluon = causal and widths == GLUON_WIDTHS and q.dtype == torch.bfloat16
+    if gluon and not triton.__version__.startswith(GLUON_RELEASES):
+        report_slow_path(
+            "mla_attention", f"its Gluon kernels are not written for Triton {triton.__version__}"
+        )
+        return HOPPER, False
+    return HOPPER, gluon
+
+
+class Attention(torch.autograd.Function):
+    """Returns the output, and each head's largest log-sum-exp."""
+
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, kv: Tensor, shared_key: Tensor, packing: Packing, wide_output: bool
+        ctx: Any,
+        q: Tensor,
+        kv: Tensor,
+        shared_key: Tensor,
+        q_packing: Packing,
+        k_packing: Packing,
+        causal: bool,
+        wide_output: bool,
     ) -> tuple[Tensor, Tensor]:
-        ctx.plan, ctx.own = plan(q, packing, packing, causal=True), q.shape[2] - shared_key.shape[1]
-        out, kept, lse = _forward(
-            ctx.plan, q, kv[..., : ctx.own], kv[..., ctx.own :], shared_key, wide_output
+        (tokens, heads, width), shared = q.shape, shared_key.shape[1]
+        value = kv.shape[2] + shared - width
+        tilings, gluon = choose_kernels(q, (width - shared, shared, value), causal)
+        plan = q_packing.derived(
+            ("attention", k_packing.lengths, causal, tilings.block, q.device),
+            lambda: make_plan(q_packing, k_packing, causal, tilings.block, q.device),
         )
-        ctx.save_for_backward(q, kv, shared_key, kept, lse)
+        out = q.new_empty(tokens, heads, value)
+        wide_out = torch.empty_like(out, dtype=torch.float32) if wide_output and q.itemsize < 4 else None
+        lse = q.new_empty(heads, tokens, dtype=torch.float32)
+        group = math.gcd(heads, GROUP)
+        grid = (plan.slots * group, heads // group)
+        arguments = (out, wide_out, lse, plan.query_jobs, tokens, width**-0.5, heads, group)
+        if gluon:
+            from megak3.kernels import _attention_hopper as hopper
+
+            hopper.forward[grid](*_gluon_operands(q, kv, shared_key, 128), *arguments, **hopper.OPTIONS)
+        else:
+            operands = _operands(q, kv, shared_key, tilings.block, tilings.forward.step)
+            kernels.forward[grid](*operands, *arguments, causal, **tilings.forward.options)
         peak = lse.amax(1)
         ctx.mark_non_differentiable(peak)
+        ctx.save_for_backward(q, kv, shared_key, out if wide_out is None else wide_out, lse)
+        ctx.choices = (plan, causal, tilings, gluon)
         return out, peak
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        q, kv, *rest = ctx.saved_tensors
-        d_q, d_kv, d_shared = _backward(ctx.plan, q, kv[..., : ctx.own], kv[..., ctx.own :], *rest, d_out)
-        return d_q, d_kv, d_shared.sum(1), None, None
-
-
-class FullAttention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, q_packing: Packing, k_packing: Packing) -> Tensor:
-        ctx.plan = plan(q, q_packing, k_packing, causal=False)
-        out, _, lse = _forward(ctx.plan, q, k, v, k[:, 0, :0], wide_output=False)
-        ctx.save_for_backward(q, k, v, out, lse)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse = ctx.saved_tensors
-        d_q, d_kv, _ = _backward(ctx.plan, q, k, v, k[:, 0, :0], out, lse, d_out)
-        return d_q, *d_kv.chunk(2, dim=2), None, None
-
-
-def _forward(
-    plan: Plan, q: Tensor, k: Tensor, v: Tensor, shared_key: Tensor, wide_output: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, the copy of it that backward reads, and each row's log-sum-exp [heads, tokens]."""
-    tokens, heads, width = q.shape
-    out = q.new_empty(tokens, heads, v.shape[2])
-    wide_out = torch.empty_like(out, dtype=torch.float32) if wide_output and q.itemsize < 4 else None
-    lse = q.new_empty(heads, tokens, dtype=torch.float32)
-    tiling, group = plan.tilings.forward, _largest_divisor(heads, GROUP)
-    kernels.forward[len(plan.query_jobs) * group, heads // group](
-        *_operands(q, k, v, shared_key, plan.tilings.block, tiling.step),
-        *(out, wide_out, lse, plan.query_jobs, tokens, width**-0.5, heads, group, plan.causal),
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
-    )
-    return out, out if wide_out is None else wide_out, lse
-
-
-def _backward(
-    plan: Plan, q: Tensor, k: Tensor, v: Tensor, shared_key: Tensor, out: Tensor, lse: Tensor, d_out: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Gradients of q, of k and v side by side, and of each head's use of the shared key."""
-    (tokens, heads, width), block = q.shape, plan.tilings.block
-    d_out = _addressable(d_out)
-    d_q = q.new_empty(q.shape)
-    d_kv = q.new_empty(len(k), heads, k.shape[2] + v.shape[2])
-    d_shared = q.new_empty(len(k), heads, shared_key.shape[1])
-    stats = lse.new_empty(heads, 2, plan.slots * block)
-    kernels.row_statistics[plan.slots * heads,](
-        *(_tiles(out, block), _tiles(d_out, block), lse.contiguous(), stats),
-        *(plan.query_jobs, tokens, plan.slots, heads, heads),
-        num_warps=8,
-    )
-
-    fitting = SPILL_BYTES // (plan.tiles * block * block * q.itemsize) if plan.causal else 0
-    batch = _largest_divisor(heads, fitting) if fitting else heads
-    group = _largest_divisor(batch, GROUP)
-    spill = q.new_empty(batch * plan.tiles * block, block) if fitting else None
-    keys, queries = plan.tilings.keys, plan.tilings.spilled_queries if fitting else plan.tilings.queries
-    for_keys = (
-        *_operands(q, k, v, shared_key, keys.step, block),
-        _tiles(d_out, keys.step),
-        None if spill is None else TensorDescriptor.from_tensor(spill, [block, keys.step]),
-        *(stats, d_kv, d_shared, plan.key_jobs),
-    )
-    for_queries = (
-        *_operands(q, k, v, shared_key, block, queries.step),
-        _tiles(d_out, block),
-        None if spill is None else TensorDescriptor.from_tensor(spill, [queries.step, block]),
-        *(stats, d_q, plan.query_jobs),
-    )
-    for first_head in range(0, heads, batch):
-        common = (plan.slots, plan.tiles, first_head, width**-0.5, heads, group, plan.causal)
-        kernels.backward_keys[len(plan.key_jobs) * group, batch // group](
-            *for_keys, *common, num_warps=keys.warps, num_stages=keys.stages
+        q, kv, shared_key, out, lse = ctx.saved_tensors
+        plan, causal, tilings, gluon = ctx.choices
+        (tokens, heads, width), block = q.shape, tilings.block
+        d_out = _addressable(d_out)
+        d_q, d_kv = q.new_empty(q.shape), q.new_empty(kv.shape)
+        d_shared = q.new_empty(len(kv), heads, shared_key.shape[1])
+        stats = lse.new_empty(heads * 2 * plan.slots * block)
+        kernels.row_statistics[plan.slots * heads,](
+            *(_tiles(out, block), _tiles(d_out, block), lse.contiguous(), stats),
+            *(plan.query_jobs, tokens, plan.slots, heads, heads),
+            num_warps=8,
         )
-        kernels.backward_queries[len(plan.query_jobs) * group, batch // group](
-            *for_queries, *common, num_warps=queries.warps, num_stages=queries.stages
+
+        room = SPILL_BYTES // (plan.tiles * block * block * q.itemsize) if causal else 0
+        batch = next((n for n in range(min(room, heads), 0, -1) if heads % n == 0), heads)
+        spill = q.new_empty(batch * plan.tiles * block, block) if room else None
+        keys, queries = tilings.keys, tilings.spilled_queries if room else tilings.queries
+        if gluon:
+            from megak3.kernels import _attention_hopper as hopper
+
+            keys_kernel, keys_options = hopper.backward_keys, hopper.OPTIONS
+            for_keys = (
+                *_gluon_operands(q, kv, shared_key, 64),
+                hopper.describe(d_out.flatten(1), 64, 128),
+                None if spill is None else hopper.describe(spill, 64, 64),
+                hopper.describe(stats, 64),
+            )
+        else:
+            keys_kernel, keys_options = kernels.backward_keys, {"CAUSAL": causal, **keys.options}
+            for_keys = (
+                *_operands(q, kv, shared_key, keys.step, block),
+                _tiles(d_out, keys.step),
+                None if spill is None else TensorDescriptor.from_tensor(spill, [block, keys.step]),
+                stats,
+            )
+        for_queries = (
+            *_operands(q, kv, shared_key, block, queries.step),
+            _tiles(d_out, block),
+            None if spill is None else TensorDescriptor.from_tensor(spill, [queries.step, block]),
+            stats,
         )
-    return d_q, d_kv, d_shared
+        group = math.gcd(batch, GROUP)
+        for first_head in range(0, heads, batch):
+            common = (plan.slots, plan.tiles, first_head, width**-0.5, heads, group)
+            keys_kernel[len(plan.key_jobs) * group, batch // group](
+                *for_keys, d_kv, d_shared, plan.key_jobs, *common, **keys_options
+            )
+            kernels.backward_queries[plan.slots * group, batch // group](
+                *for_queries, d_q, plan.query_jobs, *common, causal, **queries.options
+            )
+        return d_q, d_kv, d_shared.sum(1), None, None, None, None
 
 
-def _largest_divisor(number: int, limit: int) -> int:
-    return next(n for n in range(min(number, limit), 0, -1) if number % n == 0)
-
-
-def _operands(
-    q: Tensor, k: Tensor, v: Tensor, shared_key: Tensor, q_rows: int, k_rows: int
-) -> tuple[Any, ...]:
-    own, has_shared = k.shape[2], shared_key.shape[1] > 0
+def _operands(q: Tensor, kv: Tensor, shared_key: Tensor, q_rows: int, k_rows: int) -> tuple[Any, ...]:
+    own, has_shared = q.shape[2] - shared_key.shape[1], shared_key.shape[1] > 0
     return (
         _tiles(q[..., :own], q_rows),
         _tiles(q[..., own:], q_rows) if has_shared else None,
-        _tiles(k, k_rows),
+        _tiles(kv[..., :own], k_rows),
         _tiles(shared_key[:, None], k_rows) if has_shared else None,
-        _tiles(v, k_rows),
+        _tiles(kv[..., own:], k_rows),
+    )
+
+
+def _gluon_operands(q: Tensor, kv: Tensor, shared_key: Tensor, k_rows: int) -> tuple[Any, ...]:
+    from megak3.kernels._attention_hopper import describe
+
+    q, kv, shared_key = (_addressable(x.flatten(1)) for x in (q, kv, shared_key))
+    return (
+        describe(q, 64, 128),
+        describe(q, 64, 64),
+        describe(kv, k_rows, 128),
+        describe(shared_key, k_rows, 64),
     )
 
 
@@ -194,6 +218,6 @@ def _tiles(x: Tensor, rows: int) -> TensorDescriptor:
 
 def _addressable(x: Tensor) -> Tensor:
     """The copy engine reads rows that are dense and start on 16-byte boundaries."""
-    token_stride, head_stride, stride = x.stride()
-    aligned = math.gcd(x.data_ptr(), token_stride * x.itemsize, head_stride * x.itemsize) % 16 == 0
-    return x if aligned and stride == 1 and token_stride and head_stride else x.new_empty(x.shape).copy_(x)
+    *strides, last = x.stride()
+    aligned = x.data_ptr() % 16 == 0 and all(stride and stride * x.itemsize % 16 == 0 for stride in strides)
+    return x if aligned and last == 1 else x.new_empty(x.shape).copy_(x)

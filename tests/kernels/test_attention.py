@@ -1,5 +1,9 @@
 import logging
+import os
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -143,6 +147,45 @@ def test_mismatched_inputs_are_refused():
         full_attention(q, q, q, Packing([3, 3]), Packing([6]))
 
 
+COMPILE_FOR_HOPPER = """
+import types, torch, triton
+from triton.backends.compiler import GPUTarget
+from megak3.kernels import _attention_triton as launcher
+from megak3.kernels.packing import Packing
+
+triton.runtime.driver.set_active(types.SimpleNamespace(
+    get_current_device=lambda: 0,
+    get_current_stream=lambda device: 0,
+    get_current_target=lambda: GPUTarget("cuda", 90, 32),
+))
+def compile_only(kernel, *args, warmup, run=triton.JITFunction.run, **kwargs):
+    compiled = run(kernel, *args, warmup=True, **kwargs)
+    print(kernel.__module__, kernel.__name__, compiled.metadata.shared)
+triton.JITFunction.run = compile_only
+launcher.is_hopper = lambda x: True
+inputs = [torch.zeros(8, *shape).bfloat16().requires_grad_() for shape in [(2, 192), (2, 256), (64,)]]
+launcher.Attention.apply(*inputs, Packing([8]), Packing([8]), True, False)[0].sum().backward()
+"""
+
+
+def test_gluon_kernels_compile_and_fit_shared_memory():
+    """The interpreter cannot run Gluon, so this is all that a machine without a GPU can check."""
+    triton = pytest.importorskip("triton")
+    from megak3.kernels._attention_triton import GLUON_RELEASES
+
+    if not triton.__version__.startswith(GLUON_RELEASES):
+        pytest.skip("the Gluon kernels are not used with this Triton")
+    printed = subprocess.check_output(
+        [sys.executable, "-c", COMPILE_FOR_HOPPER],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        text=True,
+    )
+    launches = [line.split() for line in printed.splitlines()]
+    assert [name for module, name, _ in launches if "hopper" in module] == ["forward", "backward_keys"]
+    assert all(int(shared) <= 227 * 1024 for _, _, shared in launches)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("room", [0, 2**23, 2**30], ids=["recompute", "spill some heads", "spill all"])
 @pytest.mark.parametrize("wide_output", [False, True])
@@ -152,8 +195,28 @@ def test_k3_widths(poisoned, spill_bytes, room, wide_output):
 
 
 @pytest.mark.gpu
-def test_other_widths_in_bfloat16(poisoned):
-    check_mla([300, 1, 129], 3, (64, 32, 64), torch.bfloat16, "cuda")
+@pytest.mark.parametrize("widths", [(64, 32, 64), (128, 128, 128)], ids=["large tiles", "portable tiles"])
+def test_other_widths_in_bfloat16(poisoned, widths):
+    check_mla([300, 1, 129], 3, widths, torch.bfloat16, "cuda")
+
+
+@pytest.mark.gpu
+def test_k3_widths_with_sharp_attention_and_odd_heads(poisoned):
+    check_mla([300, 1, 129], 3, K3, torch.bfloat16, "cuda", scale=8.0, wide_output=True)
+
+
+@pytest.mark.gpu
+def test_k3_widths_repeat_bit_for_bit():
+    packing = Packing([3000, 77, 1019], "cuda")
+    inputs = mla_inputs(packing.tokens, 16, K3, torch.bfloat16, "cuda")
+    upstream = torch.randn_like(inputs[0][..., :128])
+    first, *others = (run(lambda *x: mla_attention(*x, packing), inputs, upstream) for _ in range(8))
+    for other in others:
+        torch.testing.assert_close(other, first, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_vision_width_in_bfloat16(poisoned):
     check_full([300, 1, 129], [128, 77, 520], 3, 128, torch.bfloat16, "cuda")
 
 

@@ -19,6 +19,8 @@ def cases() -> Iterator[Case]:
     yield mla_case("1 × 8192", [8192], heads=96)
     yield mla_case("6 documents in 8192", DOCUMENTS, heads=96)
     yield mla_case("2 × 8192", [8192, 8192], heads=16)
+    yield mla_case("40 documents in 16384", [*range(20, 760, 19), 1525], heads=16)
+    yield mla_case("1 × 65536", [65536], heads=4)
     yield vision_case([4096, 1024, 2304, 768], heads=12)
 
 
