@@ -69,8 +69,8 @@ def test_eval_export_import_and_load_model_agree(trained, capsys):
 def test_init_from_takes_the_weights_and_the_config(trained, tmp_path):
     data = ["--data.train", trained / "fox", "--data.valid", trained / "fox", "--data.seq-len", 16]
     same = ["--data.global-batch", 4, "--eval.batches", 1, "--dtype", "float64", "--device", "cpu"]
-    run("train", "k3-tiny", "--out", tmp_path, "--init-from", trained / "run", "--steps", 1, "--optimizer.lr", 0,
-        "--optimizer.qk-clip", "inf", "--optimizer.bias-momentum", 1, *data, *same)  # fmt: skip
+    still = ["--optimizer.lr", 0, "--optimizer.qk-clip", "inf", "--optimizer.bias-momentum", 1, "--steps", 1]
+    run("train", "k3-tiny", "--out", tmp_path, "--init-from", trained / "run", *still, *data, *same)
     assert metrics(tmp_path)[0]["valid_loss"] == pytest.approx(
         metrics(trained / "run")[-1]["valid_loss"], rel=1e-10
     )
@@ -97,11 +97,12 @@ def test_a_recipe_changes_the_composition(tmp_path):
 
 
 def test_the_fixed_spellings():
-    recipe, options = parse("train", Options, """k3-tiny --out d --steps 9 --stop-at 3 --seed 7 --dtype float64
+    flags = """k3-tiny --out d --steps 9 --stop-at 3 --seed 7 --dtype float64
         --init-from p --layout.pp 2 --layout.vp 3 --layout.tp 4 --layout.cp 5 --layout.ep 6 --layout.zero 2
         --data.train a --data.valid b --data.seq-len 64 --data.global-batch 32 --data.micro-batch 2
         --checkpoint.every 11 --checkpoint.keep 12 --eval.every 13 --optimizer.lr 0.5 --optimizer.qk-clip 8
-        --memory.offload-grads --memory.offload-optimizer""".split())  # fmt: skip
+        --memory.offload-grads --memory.offload-optimizer"""
+    recipe, options = parse("train", Options, flags.split())
     assert (options.out.name, recipe.init_from.name, recipe.dtype) == ("d", "p", "float64")
     assert (recipe.steps, recipe.stop_at, recipe.seed, recipe.eval.every) == (9, 3, 7, 13)
     assert recipe.layout == megak3.Layout(pp=2, vp=3, tp=4, cp=5, ep=6, zero=2)

@@ -9,9 +9,9 @@ from megak3 import Layout, MemoryConfig
 from megak3.engine.layouts import check_layout
 from megak3.errors import ConfigError
 from megak3.layers import KDAConfig, MLAConfig, MoEConfig
-from megak3.recipes import k3, k3_tiny, load_recipe
+from megak3.recipes import k3, k3_tiny
+from recipes.custom_block import block
 from tests.equivalence import MICRO, RECIPE, difference_from_one_process, one_process
-from tests.runs import ROOT
 
 
 def case(world_size, micro_batch=1, **layout):
@@ -131,5 +131,4 @@ def test_impossible_layouts_are_refused_with_the_nearest_that_work(
 
 
 def test_a_recipes_own_layer():
-    block = load_recipe(str(ROOT / "recipes/custom_block.py")).block
     assert_equals_one_process(replace(RECIPE, block=block, steps=1, layout=Layout(tp=2, cp=2)), 4)

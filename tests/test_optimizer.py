@@ -73,7 +73,7 @@ def test_muon_and_adamw():
 
 
 def clip_one_head(zero):
-    """Head 0 of the first MLA layer reports 400, head 1 a negative logit. The rate is 0: only QK-clip acts."""
+    """One MLA layer's head 0 reports 400, and its head 1 a negative logit. At rate 0, only QK-clip acts."""
     recipe = replace(RECIPE, optimizer=OptimizerConfig(lr=0, qk_clip=100), layout=Layout(zero=zero))
     with join_job(recipe.layout, "cpu") as mesh:
         trainer = Trainer(recipe, mesh)

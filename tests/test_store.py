@@ -67,5 +67,5 @@ def test_fp8_storage_rounds_the_gradients_a_little_and_leaves_the_loss_alone():
 
 
 def test_an_unknown_kind_of_layer_is_refused():
-    with pytest.raises(ConfigError, match="memory.offload names 'attention'; choose from all, kda"):
+    with pytest.raises(ConfigError, match=r"memory\.offload names 'attention'; choose from all, kda"):
         Trainer(replace(RECIPE, memory=MemoryConfig(offload=("attention",))), Mesh())

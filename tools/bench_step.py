@@ -1,7 +1,7 @@
 """Time one micro-batch, forward and backward, on one GPU, beside NeMo Automodel if that is installed.
 
-Ours routes for real and accumulates gradients in float32. There is no optimizer step. All start from the same
-weights, and "differs" compares the embedding's gradient, which has been through every layer, with the first row's.
+Ours routes for real and accumulates gradients in float32. There is no optimizer step. All rows start from
+the same weights. "differs" is the distance from the first row's embedding gradient, which every layer shapes.
 """
 
 import argparse

@@ -51,10 +51,8 @@ def main() -> None:
         error, name = difference_from_one_process(recipe, ranks)
         errors.append(error)
         verdict = "" if error < TOLERANCE else f"  WRONG: {name}"
-        print(
-            f"{error:.1e}  {ranks:2d} ranks, memory policy {MEMORY.index(recipe.memory)}: {recipe.layout.flags()}{verdict}",
-            flush=True,
-        )
+        setting = f"{ranks:2d} ranks, memory policy {MEMORY.index(recipe.memory)}"
+        print(f"{error:.1e}  {setting}: {recipe.layout.flags()}{verdict}", flush=True)
     print(f"{len(errors)} layouts, largest relative error {max(errors):.1e}")
     sys.exit(max(errors) >= TOLERANCE)
 
