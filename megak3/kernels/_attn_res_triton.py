@@ -11,8 +11,8 @@ from megak3.kernels._shared_triton import multiprocessors, pick
 
 SLOTS = 9  # source lists are padded to a multiple of this, the most that K3 has
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-FORWARD = {"per_thread": 32, "warps_per_sm": 128}
-BACKWARD = {"per_thread": 16, "warps_per_sm": 12, "AHEAD": 0, "PREFETCH": 2}
+FORWARD = {"values_per_thread": 32, "warps_per_sm": 128}
+BACKWARD = {"values_per_thread": 16, "warps_per_sm": 12}  # all resident: each sums the vectors' gradients
 
 
 @triton.jit
@@ -65,7 +65,7 @@ def _attn_res_forward(
 @triton.jit(do_not_specialize=["count", "adding", "tokens"])
 def _attn_res_backward(
     sources, count, query, key_weight, norm_weight, statistics, d_out, d_sources, adding, d_vectors,
-    tokens, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, AHEAD: tl.constexpr, PREFETCH: tl.constexpr,
+    tokens, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Bit j of `adding` says that d_sources[j] already holds a gradient."""
     columns = tl.arange(0, BLOCK)
@@ -74,25 +74,15 @@ def _attn_res_backward(
     dq, dw = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
         row = tl.cast(token, tl.int64) * WIDTH
-        ahead = tl.where(token + tl.num_programs(0) < tokens, tl.num_programs(0) * WIDTH, 0)
         saved = statistics + tl.cast(token, tl.int64) * (2 * count + 1)
         lse = tl.load(saved)
         dy = tl.load(d_out + row + columns, mask, other=0, eviction_policy="evict_first")
-        if PREFETCH == 1 or PREFETCH >= 3:
-            _prefetch(d_out + row + ahead, WIDTH, BLOCK)
-        if AHEAD:
-            upcoming = tl.load(sources[0] + row + columns, mask, other=0)
-        if PREFETCH >= 2:
-            for j in range(1 if PREFETCH == 2 else PREFETCH - 2, count):
-                _prefetch(pick(sources, j) + row, WIDTH, BLOCK)
+        for j in range(1, count):
+            _prefetch(pick(sources, j) + row, WIDTH, BLOCK)
         mix = tl.zeros([BLOCK], tl.float32)
         for j in range(count):
-            if AHEAD:
-                s = upcoming
-                upcoming = tl.load(pick(sources, tl.minimum(j + 1, count - 1)) + row + columns, mask, other=0)
-            else:
-                s = tl.load(pick(sources, j) + row + columns, mask, other=0)
-            if PREFETCH > 0 and (adding >> j) & 1 == 1:
+            s = tl.load(pick(sources, j) + row + columns, mask, other=0)
+            if (adding >> j) & 1 == 1:
                 _prefetch(pick(d_sources, j) + row, WIDTH, BLOCK)
             mix += tl.exp(tl.load(saved + 2 * j + 1) - lse) * s.to(tl.float32)
 
@@ -107,16 +97,9 @@ def _attn_res_backward(
         for back in range(count):
             j = count - 1 - back
             d_source = pick(d_sources, j) + row + columns
-            if AHEAD:
-                s = upcoming.to(tl.float32)
-                source = pick(sources, j - 1) + row
-                upcoming = tl.load(source + columns, mask & (j > 0), other=0, eviction_policy="evict_first")
-            else:
-                source = pick(sources, j) + row
-                s = tl.load(source + columns, mask, other=0, eviction_policy="evict_first").to(tl.float32)
+            source = pick(sources, j) + row + columns
+            s = tl.load(source, mask, other=0, eviction_policy="evict_first").to(tl.float32)
             ds = tl.load(d_source, mask & ((adding >> j) & 1 == 1), other=0, eviction_policy="evict_first")
-            if PREFETCH == 1 or (PREFETCH >= 3 and j < PREFETCH - 2):
-                _prefetch(pick(sources, j) + row + ahead, WIDTH, BLOCK)
             score, inverse_rms = tl.load(saved + 2 * j + 1), tl.load(saved + 2 * j + 2)
             p = tl.exp(score - lse)
             d_dot = p * (tl.sum(d_mix * s) - mean_dp) * inverse_rms
@@ -133,14 +116,13 @@ def _padded(tensors):
     return (*tensors, *[tensors[0]] * (-len(tensors) % SLOTS))
 
 
-def _plan(x, config):
+def _plan(x, values_per_thread, warps_per_sm):
     """The number of programs, and the launch options."""
     tokens, width = x.shape
     block = max(16, triton.next_power_of_2(width))
-    warps = min(16, max(1, block // (32 * config["per_thread"])))
-    programs = min(tokens, multiprocessors(x.device) * max(1, config["warps_per_sm"] // warps))
-    options = {k: v for k, v in config.items() if k not in ("per_thread", "warps_per_sm")}
-    return programs, {"WIDTH": width, "BLOCK": block, "num_warps": warps, **options}
+    warps = min(16, max(1, block // (32 * values_per_thread)))
+    programs = min(tokens, multiprocessors(x.device) * max(1, warps_per_sm // warps))
+    return programs, {"WIDTH": width, "BLOCK": block, "num_warps": warps}
 
 
 class AttnRes(torch.autograd.Function):
@@ -152,7 +134,7 @@ class AttnRes(torch.autograd.Function):
         out, count = torch.empty_like(sources[0]), len(sources)
         # Per token: the scores' log-sum-exp, then each source's score and inverse RMS.
         statistics = out.new_empty(len(out), 2 * count + 1, dtype=torch.float32)
-        programs, options = _plan(out, FORWARD)
+        programs, options = _plan(out, **FORWARD)
         _attn_res_forward[(programs,)](
             _padded(sources), count, *ctx.vectors, out, statistics, len(out), eps, **options
         )
@@ -168,7 +150,7 @@ class AttnRes(torch.autograd.Function):
             if leaf.grad is not None and leaf.grad.is_contiguous()
         }
         d_sources = [held[j] if j in held else torch.empty_like(s) for j, s in enumerate(sources)]
-        programs, options = _plan(d_out, BACKWARD)
+        programs, options = _plan(d_out, **BACKWARD)
         d_vectors = statistics.new_empty(programs, 3, d_out.shape[1])
         _attn_res_backward[(programs,)](
             _padded(sources), len(sources), *ctx.vectors, statistics, d_out.contiguous(),
