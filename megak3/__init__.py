@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from megak3.data import DataConfig
+    from megak3.engine.curriculum import Stage
     from megak3.engine.load import load_model
     from megak3.engine.recipe import CheckpointConfig, EvalConfig, LogConfig, Recipe
     from megak3.engine.run import train
@@ -23,6 +24,7 @@ __all__ = [
     "MemoryConfig",
     "OptimizerConfig",
     "Recipe",
+    "Stage",
     "load_model",
     "train",
 ]

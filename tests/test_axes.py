@@ -109,7 +109,7 @@ def test_a_weight_that_all_heads_share_stays_equal_on_tensor_ranks():
 
 def matrices_cut_by_a_shard_boundary():
     with join_job(Layout(), "cpu") as mesh:
-        shares = started(mesh).optimizer.orthogonalize.shares
+        shares = started(mesh).optimizer.orthogonalizers[-1].shares
         return sum(
             0 < size < share.form.rows * share.form.columns for share in shares for size in share.sizes
         )

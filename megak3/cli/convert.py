@@ -42,7 +42,14 @@ def export(
         weights = export_hf(source, out, dtype=wanted, mxfp4=mxfp4, mtp=mtp, target=target, progress=advance)
     print(f"Exported {weights.path} to {out}" + ("" if weights.tokenizer_dir else " (it has no tokenizer)"))
     if target == "transformers":
-        print("Copy configuration_kimi_k3.py and modeling_kimi_linear.py there from Moonshot's release.")
+        code = (
+            "the .py files"
+            if weights.config.vision
+            else "configuration_kimi_k3.py and modeling_kimi_linear.py"
+        )
+        print(f"Copy {code} there from Moonshot's release.")
+    if weights.config.vision and weights.config.vision.factorized:
+        print("Other programs lack factorized attention: they will agree on images, but not on clips.")
 
 
 def import_(hf_dir: Annotated[Positional[Path], arg(metavar="HF_DIR")], out: Out) -> None:

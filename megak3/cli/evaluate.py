@@ -51,7 +51,7 @@ def evaluate(
     config = DataConfig(valid=data, seq_len=seq_len, micro_batch=micro_batch, global_batch=rows_at_once)
     recipe = Recipe(weights.config, data=config, layout=layout)
     check_layout(recipe, ranks)
-    rows = open_valid(config, vocab_size=weights.config.vocab_size)
+    rows = open_valid(config, vocab_size=weights.config.vocab_size, vision=weights.config.vision)
     assert rows is not None  # with no training corpus named, there is always one
     with join_job(layout, device) as mesh:
         model = load_share(weights, mesh, getattr(torch, dtype))

@@ -26,6 +26,8 @@ def prepare(
     out: Path,
     format: Literal["auto", "text", "jsonl", "parquet"] = "auto",
     field: str = "text",
+    image_field: str | None = "images",
+    max_patches: int = 65536,
     document: Literal["file", "paragraph", "line"] = "file",
     glob: str = "*",
     valid_fraction: float = 0.0,
@@ -41,6 +43,8 @@ def prepare(
         out: The prefix of the files to write. Earlier files of that name are replaced on success.
         format: `auto` goes by the name: .jsonl, .ndjson and .json are JSONL, and unknown endings are text.
         field: The JSONL key or Parquet column that holds the text.
+        image_field: The key or column that lists image paths, and clips as lists of those. None ignores it.
+        max_patches: Shrink larger images to about this many patches of 14 × 14; four patches make a token.
         document: What counts as one document in a text file. Blank lines separate paragraphs.
         glob: In folders, read only the files whose names match, such as '*.jsonl.gz'.
         valid_fraction: The share of documents that goes to OUT.valid, for `--data.valid`.
@@ -80,7 +84,7 @@ def prepare(
         prefixes = prepare_corpus(
             paths,
             out,
-            reader=Reader(field, document, format, on_bad if skip_bad else None),
+            reader=Reader(field, document, format, on_bad if skip_bad else None, image_field, max_patches),
             tokenizer=loaded,
             valid_fraction=valid_fraction,
             workers=workers,
@@ -95,6 +99,8 @@ def prepare(
         print(
             f"Wrote {corpus.prefix}.bin and .idx: {corpus.documents:,} document(s), {len(corpus):,} tokens."
         )
+        if corpus.images:
+            print(f"Wrote {corpus.images.path}: {corpus.images.frames:,} image(s) and frame(s).")
     if not valid_fraction and Path(f"{out}.valid.idx").exists():
         print(f"{out}.valid is from an earlier run, and may share documents with the new {out}.")
     flags = [

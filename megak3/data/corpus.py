@@ -17,6 +17,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from megak3.data.images import ImageFile
 from megak3.errors import DataError
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, marks
@@ -73,6 +74,8 @@ class Corpus:
         self.documents = marks - 1
         saved = Path(f"{self.prefix}.tokenizer")
         self.tokenizer_dir = saved if saved.is_dir() else None
+        images = Path(f"{self.prefix}.images")
+        self.images = ImageFile(images, _map(images), len(self)) if images.is_file() else None
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -81,7 +84,8 @@ class Corpus:
     def fingerprint(self) -> dict[str, int]:
         """Tells corpora apart by their sizes and both their ends, wherever the files lie."""
         ends = self.tokens[:4096].tobytes() + self.tokens[-4096:].tobytes()
-        return {"tokens": len(self), "documents": self.documents, "crc": zlib.crc32(ends)}
+        crc = zlib.crc32(ends, self.images.crc if self.images else 0)
+        return {"tokens": len(self), "documents": self.documents, "crc": crc}
 
     def read(self, start: int, stop: int, vocab_size: int) -> np.ndarray:
         """Tokens [start, stop), which must all lie in the vocabulary."""

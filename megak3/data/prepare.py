@@ -19,6 +19,8 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from megak3.data.corpus import CorpusWriter
+from megak3.data.images import ImageWriter
+from megak3.data.pictures import Picture, picture_ids
 from megak3.data.records import Piece, Reader
 from megak3.data.tokenizer import Tokenizer, holds_only_a_tokenizer, load_tokenizer
 from megak3.errors import ConfigError, DataError
@@ -28,16 +30,18 @@ _PIECE_COST = 64  # what a piece weighs beyond its text, which bounds a chunk of
 
 
 class Sequences(NamedTuple):
-    """The arguments of `CorpusWriter.add`."""
+    """The arguments of `CorpusWriter.add`, and the pictures, each with its first placeholder's index."""
 
     tokens: np.ndarray
     lengths: np.ndarray
     closes: np.ndarray
+    pictures: Sequence[tuple[int, Picture]] = ()
 
     def select(self, chosen: np.ndarray) -> "Sequences":
-        return Sequences(
-            self.tokens[np.repeat(chosen, self.lengths)], self.lengths[chosen], self.closes[chosen]
-        )
+        kept = np.repeat(chosen, self.lengths)
+        counts = kept.cumsum() if self.pictures else kept
+        pictures = [(int(counts[at]) - 1, picture) for at, picture in self.pictures if kept[at]]
+        return Sequences(self.tokens[kept], self.lengths[chosen], self.closes[chosen], pictures)
 
 
 @dataclass
@@ -63,6 +67,8 @@ def prepare_corpus(
         raise ConfigError(f"--valid-fraction {valid_fraction} must be at least 0 and below 1; try 0.01")
     if workers < 1:
         raise ConfigError(f"--workers {workers} must be at least 1")
+    if reader.max_patches < 1:
+        raise ConfigError(f"--max-patches {reader.max_patches} must be at least 1")
     if not out.name or out.name == "..":
         raise ConfigError(f"--out {out} must end in a name for the files, as in {out / 'corpus'}")
     prefixes = [out, Path(f"{out}.valid")] if valid_fraction else [out]
@@ -71,6 +77,9 @@ def prepare_corpus(
             raise DataError(
                 f"{folder} would be replaced, but `prepare` did not write it; choose another --out"
             )
+    for images in (Path(f"{prefix}.images") for prefix in prefixes):
+        if images.is_dir():
+            raise DataError(f"the folder {images} has a name that `prepare` needs; choose another --out")
     probe = replace(reader, on_bad=(lambda error: None) if reader.on_bad else None)
     for path in files:  # a wrong format or field in the last file shows now, and not hours later
         with _open(path) as file:
@@ -105,11 +114,12 @@ def _chunks(
     for path in files:
         with _open(path) as file:
             for piece in reader.pieces(path, file):
-                if not piece.text:
+                if not piece.text and not piece.pictures:
                     tally.empty += 1
                     continue
                 chunk.append(piece)
                 size += len(piece.text) + _PIECE_COST
+                size += sum(len(frame) for _, picture in piece.pictures for frame in picture.frames)
                 if size >= _CHUNK:
                     tally.bytes_read = before + file.tell()
                     on_progress(tally)
@@ -123,10 +133,29 @@ def _chunks(
 
 
 def _encode(chunk: Sequence[Piece], tokenizer: Tokenizer) -> Sequences:
-    arrays = [tokenizer.encode_array(piece.text) for piece in chunk]
+    arrays, pictures, total = [], [], 0
+    for piece in chunk:
+        ids, placed = encode_piece(piece, tokenizer)
+        arrays.append(ids)
+        pictures += [(total + at, picture) for at, picture in placed]
+        total += len(ids) + piece.closes
     lengths, closes = np.array([len(array) for array in arrays]), np.array([piece.closes for piece in chunk])
     tokens = np.insert(np.concatenate(arrays, dtype=np.int32), lengths.cumsum()[closes], tokenizer.eos_id)
-    return Sequences(tokens, lengths + closes, closes)
+    return Sequences(tokens, lengths + closes, closes, pictures)
+
+
+def encode_piece(piece: Piece, tokenizer: Tokenizer) -> tuple[np.ndarray, list[tuple[int, Picture]]]:
+    """The ids of a text and its pictures, and each picture with the index of its first placeholder."""
+    ids: list[int] = []
+    placed, done = [], 0
+    for at, picture in piece.pictures:
+        ids += tokenizer.encode(piece.text[done:at])
+        own, first = picture_ids(picture, tokenizer)
+        placed.append((len(ids) + first, picture))
+        ids += own
+        done = at
+    rest = tokenizer.encode_array(piece.text[done:])
+    return np.concatenate([ids, rest], dtype=np.int32) if ids else rest, placed
 
 
 def _encode_all(
@@ -174,13 +203,19 @@ def _write(encoded: Iterable[Sequences], prefixes: Sequence[Path], vocab_size: i
     """Documents for validation are taken at even steps through the input."""
     with ExitStack() as stack:
         writers = [stack.enter_context(CorpusWriter(prefix, vocab_size)) for prefix in prefixes]
+        albums = [stack.enter_context(ImageWriter(Path(f"{prefix}.images"))) for prefix in prefixes]
         documents = 0
         for sequences in encoded:
             number = documents + sequences.closes.cumsum() - sequences.closes
             held_out = np.floor((number + 1) * fraction) > np.floor(number * fraction)
-            for writer, chosen in zip(writers, (~held_out, held_out), strict=False):
-                writer.add(*sequences.select(chosen))
+            for writer, album, chosen in zip(writers, albums, (~held_out, held_out), strict=False):
+                tokens, lengths, closes, pictures = sequences.select(chosen)
+                for at, picture in pictures:
+                    album.add(writer.tokens + at, picture)
+                writer.add(tokens, lengths, closes)
             documents += int(sequences.closes.sum())
+        for writer, album in zip(writers, albums, strict=True):
+            album.finish(writer.tokens)
         if not documents:
             raise DataError("the input holds no text")
         if not writers[-1].documents:
@@ -196,5 +231,7 @@ def _publish(staged: Sequence[Path], prefixes: Sequence[Path]) -> None:
         Path(f"{prefix}.idx").unlink(missing_ok=True)
     for source, prefix in zip(staged, prefixes, strict=True):
         shutil.rmtree(f"{prefix}.tokenizer", ignore_errors=True)
-        for suffix in (".tokenizer", ".bin", ".idx"):
+        Path(f"{prefix}.images").unlink(missing_ok=True)
+        images = [".images"] if Path(f"{source}.images").exists() else []
+        for suffix in (".tokenizer", *images, ".bin", ".idx"):
             os.replace(f"{source}{suffix}", f"{prefix}{suffix}")

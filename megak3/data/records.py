@@ -6,20 +6,23 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple, TextIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from megak3.data.pictures import MAX_PATCHES, Picture, read_pictures
 from megak3.errors import DataError
 
 MAX_RECORD = 32_000_000  # characters in a JSONL line or a Parquet value, which is tokenised whole
 PIECE = 1_000_000  # characters of a text file that are tokenised at a time
+IMAGE_MARK = "<image>"
 
 _CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "parquet"}
-_GENERATED = (".bin", ".idx", ".tokenizer", "__pycache__")
+_GENERATED = (".bin", ".idx", ".images", ".tokenizer", "__pycache__")
 
 Format = Literal["auto", "text", "jsonl", "parquet"]
 TextUnit = Literal["file", "paragraph", "line"]
@@ -29,6 +32,8 @@ class Piece(NamedTuple):
     text: str
     closes: bool
     """The document ends here. Only long documents in text files come in several pieces."""
+    pictures: Sequence[tuple[int, Picture]] = ()
+    """Each with the number of characters before it."""
 
 
 def find_files(paths: Sequence[Path], pattern: str) -> list[Path]:
@@ -69,6 +74,9 @@ class Reader:
     """`auto` goes by each file's name."""
     on_bad: Callable[[DataError], None] | None = None
     """Is told of each bad JSONL or Parquet record, which is then skipped. None: the error is raised."""
+    image_field: str | None = "images"
+    """The key or column that lists a record's images and clips, where it has any."""
+    max_patches: int = MAX_PATCHES
 
     def pieces(self, path: Path, file: BinaryIO) -> Iterator[Piece]:
         """The documents of `file`, which is `path` opened."""
@@ -77,28 +85,39 @@ class Reader:
         form = _FORMATS.get(inner, "text") if self.format == "auto" else self.format
         try:
             if form == "parquet":
-                yield from self._documents(f"{path}, row", _parquet_rows(path, file, self.field))
+                yield from self._documents(
+                    path, "row", _parquet_rows(path, file, self.field, self.image_field)
+                )
                 return
             stream = pa.CompressedInputStream(file, _CODECS[suffix]) if suffix in _CODECS else file
             # Bytes that are not UTF-8 are let through here, so that they can be reported with their line.
             with io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape") as text:
                 if form == "jsonl":
-                    yield from self._documents(f"{path}, line", _jsonl_lines(text))
+                    yield from self._documents(path, "line", _jsonl_lines(text))
                 else:
                     yield from _text_pieces(_text_lines(path, text), self.unit)
         except (OSError, UnicodeError, pa.ArrowException) as error:
             raise DataError(f"{path} is damaged, cut short or in another format: {error}") from error
 
-    def _documents(self, place: str, records: Iterable[tuple[int, str | dict[str, Any]]]) -> Iterator[Piece]:
+    def _documents(
+        self, path: Path, unit: str, records: Iterable[tuple[int, str | dict[str, Any]]]
+    ) -> Iterator[Piece]:
+        place = f"{path}, {unit}"
         for number, record in records:
             try:
-                text = self._text(_parse(record) if isinstance(record, str) else record)
+                piece = self._document(_parse(record) if isinstance(record, str) else record, path.parent)
             except DataError as problem:
                 if self.on_bad is None:
                     raise DataError(f"{place} {number}: {problem}; --skip-bad skips such records") from None
                 self.on_bad(DataError(f"{place} {number}: {problem}"))
             else:
-                yield Piece(text, closes=True)
+                yield piece
+
+    def _document(self, record: dict[str, Any], folder: Path) -> Piece:
+        text = self._text(record)
+        if not (items := self.image_field and record.get(self.image_field)):
+            return Piece(text, closes=True)
+        return interleave(text, read_items(items, folder, self.max_patches))
 
     def _text(self, record: dict[str, Any]) -> str:
         if self.field not in record:
@@ -113,6 +132,35 @@ class Reader:
         _require_size(text)
         _require_unicode(text)
         return text
+
+
+def read_items(items: Any, folder: Path, max_patches: int = MAX_PATCHES) -> list[list[Picture]]:
+    """Each item's pictures. A path from `folder` is an image, and a list of them is a clip."""
+    found = []
+    for item in items if isinstance(items, list) else [items]:
+        if isinstance(item, str):
+            found.append(read_pictures(folder / item, max_patches))
+        elif isinstance(item, list) and item and all(isinstance(frame, str) for frame in item):
+            found.append(read_pictures([folder / frame for frame in item], max_patches))
+        else:
+            raise DataError(
+                f"an image must be a path, and a clip a list of paths, "
+                f"not {json.dumps(item, default=str)[:40]}; `--image-field None` ignores images"
+            )
+    return found
+
+
+def interleave(text: str, items: Sequence[Sequence[Picture]]) -> Piece:
+    """Each item takes the place of a mark in `text`. If there are no marks, the items come first."""
+    parts = text.split(IMAGE_MARK) if IMAGE_MARK in text else [""] * len(items) + [text]
+    if len(parts) - 1 != len(items):
+        raise DataError(
+            f"its text has {len(parts) - 1} {IMAGE_MARK} mark(s) for {len(items)} image(s) or clip(s)"
+        )
+    places = accumulate(map(len, parts))
+    return Piece(
+        "".join(parts), True, [(at, x) for item, at in zip(items, places, strict=False) for x in item]
+    )
 
 
 def _require_size(text: str) -> None:
@@ -153,11 +201,14 @@ def _jsonl_lines(text: TextIO) -> Iterator[tuple[int, str]]:
             line = text.readline(PIECE)
 
 
-def _parquet_rows(path: Path, file: BinaryIO, column: str) -> Iterator[tuple[int, dict[str, Any]]]:
+def _parquet_rows(
+    path: Path, file: BinaryIO, column: str, optional: str | None
+) -> Iterator[tuple[int, dict[str, Any]]]:
     table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
     if column not in (names := table.schema_arrow.names):
         raise DataError(f"{path} has no column {column!r}; choose one of {names[:12]} with --field")
-    batches = table.iter_batches(batch_size=64, columns=[column], use_threads=False)
+    columns = [name for name in names if name in (column, optional)]
+    batches = table.iter_batches(batch_size=64, columns=columns, use_threads=False)
     return enumerate((row for batch in batches for row in batch.to_pylist()), 1)
 
 

@@ -12,11 +12,14 @@ from megak3.data.builtin import builtin_corpus
 from megak3.data.config import DataConfig
 from megak3.data.corpus import Corpus
 from megak3.data.order import Interleaving, draw, shuffled
+from megak3.data.pictures import PATCH
 from megak3.data.tokenizer import same_vocabulary
 from megak3.errors import DataError
 
 if TYPE_CHECKING:
     from megak3.layers.batch import Batch
+    from megak3.layers.config import VisionConfig
+    from megak3.layers.image import Image
 
 _CHECKED_AT_OPEN = 1 << 22  # tokens; a wrong tokenizer shows at once, and the rest is checked when read
 
@@ -45,6 +48,7 @@ def _pack(corpus: Corpus, start: int, count: int, seq_len: int, vocab_size: int)
 
     tokens, targets = np.zeros(seq_len, np.int64), np.full(seq_len, IGNORE, np.int64)
     bounds, filled = {0, count, seq_len}, 0
+    images: list[Image] = []
     while filled < count:
         size = min(count - filled, len(corpus) - start)
         piece = corpus.read(start, start + size + 1, vocab_size)  # one more, for the last target
@@ -53,8 +57,13 @@ def _pack(corpus: Corpus, start: int, count: int, seq_len: int, vocab_size: int)
         ends = corpus.document_ends(start, start + size) - start + filled
         targets[ends - 1] = IGNORE
         bounds.update(ends.tolist())
+        if corpus.images:
+            images += corpus.images.images(start, start + size, filled)
+            for span in corpus.images.spans(start + 1, start + size + 1):  # nothing predicts a visual token
+                targets[filled + span.start : filled + span.stop] = IGNORE
         start, filled = 0, filled + size
-    return Batch(torch.from_numpy(tokens), torch.from_numpy(targets), Packing(np.diff(sorted(bounds))))
+    packing = Packing(np.diff(sorted(bounds)))
+    return Batch(torch.from_numpy(tokens), torch.from_numpy(targets), packing, images=images)
 
 
 class ShuffledRows:
@@ -104,26 +113,44 @@ class Mix:
         return self._sources[which].row(index)
 
 
-def _open(prefix: str | Path, vocab_size: int) -> Corpus:
+def _open(prefix: str | Path, vocab_size: int, vision: VisionConfig | None) -> Corpus:
     corpus = Corpus(prefix)
-    corpus.read(0, _CHECKED_AT_OPEN, vocab_size)
+    head = corpus.read(0, _CHECKED_AT_OPEN, vocab_size)
+    if corpus.images is None:
+        if vision and vision.placeholder_id in head:
+            raise DataError(
+                f"{corpus.prefix}.bin holds image placeholders, but {corpus.prefix}.images is missing"
+            )
+    elif vision is None:
+        raise DataError(f"{corpus.prefix} holds images, but the model has no vision tower; set model.vision")
+    else:
+        placeholder = int(corpus.tokens[corpus.images.first_placeholder])
+        for field, needed in {"placeholder_id": placeholder, "patch_size": PATCH}.items():
+            if (found := getattr(vision, field)) != needed:
+                raise DataError(
+                    f"the images of {corpus.prefix} need model.vision.{field}={needed}, not {found}"
+                )
     return corpus
 
 
-def _require_one_tokenizer(corpora: Sequence[Corpus]) -> None:
-    known = [corpus.tokenizer_dir for corpus in corpora if corpus.tokenizer_dir]
+def common_tokenizer(folders: Sequence[Path | None]) -> Path | None:
+    """The first of these saved tokenizers, which must all give text the same ids."""
+    known = [folder for folder in folders if folder]
     for other in known[1:]:
         if not same_vocabulary(known[0], other):
             raise DataError(
                 f"{known[0]} and {other} are different tokenizers; "
                 f"prepare all of a run's corpora with one, such as --tokenizer {known[0]}"
             )
+    return known[0] if known else None
 
 
-def open_train(config: DataConfig, *, seed: int, vocab_size: int) -> Source:
+def open_train(
+    config: DataConfig, *, seed: int, vocab_size: int, vision: VisionConfig | None = None
+) -> Source:
     mix = config.mix or [(str(builtin_corpus("train")), None)]
-    corpora = [_open(prefix, vocab_size) for prefix, _ in mix]
-    _require_one_tokenizer(corpora + ([Corpus(config.valid)] if config.valid else []))
+    corpora = [_open(prefix, vocab_size, vision) for prefix, _ in mix]
+    common_tokenizer([c.tokenizer_dir for c in corpora + ([Corpus(config.valid)] if config.valid else [])])
     sources = [
         ShuffledRows(corpus, seq_len=config.seq_len, vocab_size=vocab_size, seed=draw(seed, number))
         for number, corpus in enumerate(corpora)
@@ -131,8 +158,10 @@ def open_train(config: DataConfig, *, seed: int, vocab_size: int) -> Source:
     return Mix(sources, [weight or len(corpus) for (_, weight), corpus in zip(mix, corpora, strict=True)])
 
 
-def open_valid(config: DataConfig, *, vocab_size: int) -> OrderedRows | None:
+def open_valid(
+    config: DataConfig, *, vocab_size: int, vision: VisionConfig | None = None
+) -> OrderedRows | None:
     if config.train and not config.valid:
         return None
-    corpus = _open(config.valid or builtin_corpus("valid"), vocab_size)
+    corpus = _open(config.valid or builtin_corpus("valid"), vocab_size, vision)
     return OrderedRows(corpus, seq_len=config.seq_len, vocab_size=vocab_size)

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from megak3.engine.recipe import Recipe
+from megak3.engine.vision import VisionStep
 from megak3.engine.worker import TrainingWorker
 from megak3.errors import ConfigError
 from megak3.kernels.backend import upload
 from megak3.kernels.fp8 import enable_fp8
 from megak3.layers import Batch
+from megak3.layers.config import require_positive
 from megak3.model import Model
 from megak3.parallel.host import SideStream
 from megak3.parallel.pipeline.executor import Executor
@@ -53,8 +55,7 @@ class Backprop:
             return upload(torch.tensor(numbers, dtype=torch.float64), mesh.device)
 
         counts = [
-            [batch.packing.tokens, model.size.training_flops(batch.packing.lengths), *objective.counts(batch)]
-            for batch in batches
+            [batch.packing.tokens, model.training_flops(batch), *objective.counts(batch)] for batch in batches
         ]
         totals = on_device(counts).sum(0)
         mesh.dp.counted_as("world").all_reduce(totals).wait()
@@ -62,11 +63,17 @@ class Backprop:
         scales = on_device(list(objective.terms.values())) / divisors
 
         actions = self._schedule(len(batches))[mesh.pp.index]
-        batches = [batch.to(mesh.device) for batch in batches]
+        vision = None
+        if model.vision:
+            self.zero.await_values(model.vision)
+            vision = VisionStep(model.vision, batches, self.memory.vision_patches)
+        batches = [batch.to(mesh.device) for batch in (vision.batches if vision else batches)]
         worker = TrainingWorker(
             model, objective, batches, scales, actions, self.zero, self.memory, self._side
         )
         Executor(model.stages, mesh.pp, worker).run(actions)
+        if vision:
+            vision.backward(self.zero)
         self.zero.await_grads()
         mesh.world.all_reduce(worker.sums).wait()
         terms = dict(zip(objective.terms, worker.sums / divisors, strict=True))
@@ -74,6 +81,7 @@ class Backprop:
 
 
 def _check_policies(recipe: Recipe, model: Model) -> None:
+    require_positive(recipe.memory, "memory.")
     kinds = sorted({unit.kind for unit in model.units[1:-1]} | {"kda", "mla", "moe", "mlp"})
     for name in ("recompute", "fp8", "offload"):
         if unknown := set(getattr(recipe.memory, name)) - {"all", *kinds}:

@@ -2,10 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from megak3.data import DataConfig, FiniteSource, Loader, Source, open_train, open_valid
+from megak3.data.order import draw
+from megak3.data.source import common_tokenizer
+from megak3.engine.curriculum import Period, period_at, periods
+from megak3.errors import ConfigError
 from megak3.layers import Batch
 from megak3.model import Model
 from megak3.parallel import Group
@@ -36,36 +41,68 @@ class Feed(Protocol):
 
 
 class TextFeed:
-    """Token files, in an order that only the seed and the step determine."""
+    """Token files, with any images, in an order that only the seed, the curriculum and the step determine."""
 
     def __init__(self, recipe: "Recipe", model: Model) -> None:
-        data, vocab_size = recipe.data, model.config.vocab_size
-        source = open_train(data, seed=recipe.seed, vocab_size=vocab_size)
-        self._valid = open_valid(data, vocab_size=vocab_size)
-        self._data, self._dp, self._valid_batches = data, model.mesh.dp, recipe.eval.batches
-        self._loader = replica_loader(source, data, self._dp)
-        self.tokenizer_dir = source.tokenizer_dir
+        self._config, self._dp, self._valid_batches = model.config, model.mesh.dp, recipe.eval.batches
+        self._periods = [p for p in periods(recipe.data, recipe.curriculum) if p.after < recipe.last_step]
+        self._sources = {period: self._open(period, recipe.seed) for period in self._periods}
+        sources = list(self._sources.values())
+        self.tokenizer_dir = common_tokenizer([source.tokenizer_dir for source in sources])
+        self._valid = {
+            period: open_valid(period.data, vocab_size=self._config.vocab_size, vision=self._config.vision)
+            for period in self._periods
+        }
+        self._loaders: dict[Period, Loader] = {}
+        self._step, self._last_step = 0, recipe.last_step
         self.identity = {
-            "data.seq_len": data.seq_len,
-            "data.global_batch": data.global_batch,
-            "data.train": source.fingerprint,
+            "data.seq_len": recipe.data.seq_len,
+            "data.global_batch": recipe.data.global_batch,
+            "data.train": sources[0].fingerprint,
         }
 
     def train(self, step: int) -> list[Batch]:
-        return self._loader.micro_batches((step - 1) * self._data.global_batch)
+        self._step, period = step, period_at(self._periods, step)
+        if period not in self._loaders:  # only now: an earlier period's batch may not suit this layout
+            self.close()
+            self._loaders = {period: replica_loader(self._sources[period], period.data, self._dp)}
+        return self._loaders[period].micro_batches(period.first_sample(step))
 
     def valid(self) -> Iterator[list[Batch]]:
-        if self._valid:
-            yield from validation_batches(self._valid, self._data, self._dp, self._valid_batches)
+        period = period_at(self._periods, self._step)
+        if source := self._valid[period]:
+            yield from validation_batches(source, period.data, self._dp, self._valid_batches)
 
-    def state(self) -> None:
-        return None
+    def state(self) -> dict[str, Any]:
+        return {"step": self._step, "stages": self._stages_begun(self._step)}
 
-    def restore(self, state: None) -> None:
-        pass
+    def restore(self, state: dict[str, Any] | None) -> None:
+        """Stages that have not begun may still be changed, added or removed."""
+        if not state or state["step"] >= self._last_step:
+            return
+        for index, (saved, now) in enumerate(zip_longest(state["stages"], self._stages_begun(state["step"]))):
+            if saved != now:
+                raise ConfigError(
+                    f"cannot resume after step {state['step']}: curriculum[{index}] was {saved or 'unused'} "
+                    f"and is now {now or 'unused'}. Change that back; only later stages may change"
+                )
 
     def close(self) -> None:
-        self._loader.close()
+        for loader in self._loaders.values():
+            loader.close()
+
+    def _open(self, period: Period, seed: int) -> Source:
+        seed = draw(seed, period.order) if period.order else seed
+        return open_train(
+            period.data, seed=seed, vocab_size=self._config.vocab_size, vision=self._config.vision
+        )
+
+    def _stages_begun(self, step: int) -> list[dict[str, Any]]:
+        return [
+            {"after": period.after, "global_batch": period.data.global_batch, **source.fingerprint}
+            for period, source in self._sources.items()
+            if 0 < period.after < step
+        ]
 
 
 def replica_loader(source: Source, data: DataConfig, dp: Group) -> Loader:

@@ -21,6 +21,16 @@ def check_layout(recipe: Recipe, world_size: int) -> None:
         raise ConfigError(problem + heading + advice)
 
 
+def check_stages(recipe: Recipe, world_size: int, first_step: int) -> None:
+    """`check_layout` for each stage of the curriculum that the job runs from `first_step` on."""
+    later = [stage.after + 1 for stage in recipe.curriculum if first_step <= stage.after < recipe.last_step]
+    for step in (first_step, *later):
+        try:
+            check_layout(recipe.at(step), world_size)
+        except ConfigError as error:
+            raise ConfigError(f"at step {step}: {error}" if recipe.curriculum else str(error)) from None
+
+
 def layout_problem(recipe: Recipe, world_size: int) -> str | None:
     if problem := batch_problem(recipe, world_size):
         return problem

@@ -9,6 +9,7 @@ import torch
 from tyro.conf import Suppress
 
 from megak3.data import DataConfig
+from megak3.engine.curriculum import Stage, period_at, periods
 from megak3.engine.feed import Feed, TextFeed
 from megak3.engine.objective import NextToken, Objective
 from megak3.engine.store import MemoryConfig
@@ -78,6 +79,7 @@ class Recipe:
     """Stop when this many steps in a row have had a gradient that is not finite."""
 
     # These are code, so only a recipe file can set them.
+    curriculum: Suppress[tuple[Stage, ...]] = ()
     block: Suppress[BlockBuilder] = k3_block
     feed: Suppress[Callable[["Recipe", Model], Feed]] = TextFeed
     objective: Suppress[Objective] = field(default_factory=NextToken)
@@ -86,12 +88,21 @@ class Recipe:
         require_positive(self, "", may_be_zero=("seed",))
         if self.fp8 and self.dtype != "bfloat16":
             raise ConfigError(f"fp8 needs dtype=bfloat16, not {self.dtype}")
+        periods(self.data, self.curriculum)
         if not 0 <= self.mtp_weight < float("inf"):
             raise ConfigError(f"mtp_weight={self.mtp_weight} must be finite and not negative")
         if isinstance(self.objective, NextToken):
             weight = self.mtp_weight if self.model.mtp else None
             object.__setattr__(self, "objective", replace(self.objective, mtp_weight=weight))
 
+    @property
+    def last_step(self) -> int:
+        return min(self.steps, self.stop_at or self.steps)
+
+    def at(self, step: int) -> "Recipe":
+        """The recipe with no curriculum, and with the data settings that govern `step`."""
+        return replace(self, data=period_at(periods(self.data, self.curriculum), step).data, curriculum=())
+
     def build_model(self, mesh: Mesh) -> Model:
-        dtype = getattr(torch, self.dtype)
-        return build_model(self.model, mesh, dtype=dtype, block=self.block, seq_len=self.data.seq_len)
+        dtype, seq_len = getattr(torch, self.dtype), self.at(self.last_step).data.seq_len
+        return build_model(self.model, mesh, dtype=dtype, block=self.block, seq_len=seq_len)

@@ -18,7 +18,7 @@ from megak3.checkpoint import RunDirectory
 from megak3.engine.display import progress_display
 from megak3.engine.gpu import GpuMonitor
 from megak3.engine.launch import join_job, world_size
-from megak3.engine.layouts import check_layout
+from megak3.engine.layouts import check_stages
 from megak3.engine.metrics import Metrics, Sink, check_loggers, metrics_log
 from megak3.engine.recipe import Recipe
 from megak3.engine.trainer import Trainer
@@ -32,7 +32,7 @@ logger = logging.getLogger("megak3")
 def train(recipe: Recipe, out: str | os.PathLike[str]) -> None:
     """Train into the directory `out`, or go on from its newest whole checkpoint. Every rank calls this."""
     recipe, weights = with_initial_weights(recipe)
-    check_layout(recipe, world_size())
+    check_stages(recipe, world_size(), recipe.last_step)  # the earlier ones, once we know where we resume
     check_loggers(recipe.log)
     with join_job(recipe.layout, recipe.device) as mesh:
         trainer = Trainer(recipe, mesh)
@@ -76,10 +76,12 @@ class Run:
         directory.reserve(self.state)
 
     def loop(self) -> None:
-        recipe, last = self.recipe, min(self.recipe.steps, self.recipe.stop_at or self.recipe.steps)
+        recipe, last = self.recipe, self.recipe.last_step
         if self.step >= last:
             self._say(f"{self.directory.path} is already at step {self.step}; raise --steps to train further")
             return
+        if recipe.curriculum:
+            check_stages(recipe, self.mesh.world.size, self.step + 1)
         self._say(self._summary())
         with self._sinks(last) as sinks, _termination() as terminated:
             stop = False

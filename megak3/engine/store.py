@@ -30,6 +30,8 @@ class MemoryConfig:
     """Keep gradient shards in host memory. Gradients are then sharded as under ZeRO-2."""
     offload_optimizer: bool = False
     """Keep master weights and optimizer state in host memory, and update them there."""
+    vision_patches: int = 16384
+    """Patches that a rank encodes at a time. A larger image is split over the cp × tp ranks."""
 
     def policy(self, kind: str) -> "Policy":
         # The head's backward follows its forward at once, and the embedding keeps nothing.

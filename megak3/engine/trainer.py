@@ -52,5 +52,7 @@ class Trainer:
     def validate(self) -> dict[str, float]:
         for unit in self.model.own_units:
             self.zero.await_values(unit)
-        means = evaluate(self.model, self.recipe.objective, self.feed.valid())
+        means = evaluate(
+            self.model, self.recipe.objective, self.feed.valid(), self.recipe.memory.vision_patches
+        )
         return {f"valid_{name}": mean for name, mean in means.items()}

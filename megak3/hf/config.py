@@ -9,7 +9,7 @@ from typing import Any
 from megak3.errors import ConfigError
 from megak3.kernels.activation import Activation
 from megak3.kernels.mxfp4 import BLOCK
-from megak3.layers.config import KDAConfig, MLAConfig, MoEConfig
+from megak3.layers.config import KDAConfig, MLAConfig, MoEConfig, VisionConfig
 from megak3.model.config import K3Config
 
 REQUIRED: Any = object()
@@ -57,6 +57,15 @@ _FIELDS: dict[str, dict[str, tuple[str, Any, Any]]] = {
         "renormalize": ("moe_renormalize", bool, True),
         "scale": ("routed_scaling_factor", float, 1.0),
     },
+    "vision": {
+        "num_layers": ("vt_num_hidden_layers", int, REQUIRED),
+        "hidden_size": ("vt_hidden_size", int, REQUIRED),
+        "mlp_width": ("vt_intermediate_size", int, REQUIRED),
+        "num_heads": ("vt_num_attention_heads", int, REQUIRED),
+        "patch_size": ("patch_size", int, REQUIRED),
+        "max_frames": ("init_pos_emb_time", int, REQUIRED),
+        "projector_eps": ("projector_ln_eps", float, REQUIRED),
+    },
     "activation": {
         "gate_cap": ("activation_situ_beta", float, REQUIRED),
         "up_cap": ("activation_situ_linear_beta", float | None, None),
@@ -73,6 +82,21 @@ _FIXED = {
     "topk_group": 1,
     "topk_method": "noaux_tc",
 }
+_FIXED_VISION = {
+    "activation_func": "gelu_pytorch_tanh",
+    "attn_bias": False,
+    "linear_bias": False,
+    "merge_kernel_size": [2, 2],
+    "merge_type": "sd2_tpool",
+    "mlp_type": "mlp2",
+    "mm_projector_type": "patchmergerv2",
+    "norm_type": "rmsnorm",
+    "patch_embed_proj_bias": False,
+    "pos_emb_interpolation_mode": "bilinear",
+    "pos_emb_type": "divided_fixed",
+    "projector_hidden_act": "gelu",
+}
+_POSITION_GRID = ("init_pos_emb_height", "init_pos_emb_width")
 
 QUANTIZATION: dict[str, Any] = {
     "quant_method": "compressed-tensors",
@@ -117,10 +141,32 @@ QUANTIZATION: dict[str, Any] = {
 
 
 def config_from_hf(raw: dict[str, Any]) -> K3Config:
-    """The text model of either layout. What `K3Config` cannot represent is refused by its key."""
-    if raw.get("model_type") == "kimi_k3":
-        _require(raw, "tie_word_embeddings", False)
-        raw = _get(raw, "text_config", dict, REQUIRED)
+    """Either layout. What `K3Config` cannot represent is refused by its key."""
+    if raw.get("model_type") != "kimi_k3":
+        return _text_from_hf(raw)
+    _require(raw, "tie_word_embeddings", False)
+    text = _text_from_hf(_get(raw, "text_config", dict, REQUIRED))
+    if not (vision := _get(raw, "vision_config", dict | None, None)):
+        return text
+    fields = {field: _get(vision, *rule) for field, rule in _FIELDS["vision"].items()}
+    widths = {"mm_hidden_size": fields["hidden_size"], "text_hidden_size": text.hidden_size}
+    for key, value in (_FIXED_VISION | widths).items():
+        _require(vision, key, value)
+    width, heads = _get(vision, "qkv_hidden_size", int, REQUIRED), fields["num_heads"]
+    if heads < 1 or width < 1 or width % (4 * heads):
+        raise ConfigError(f"qkv_hidden_size={width} must be a multiple of 4 × vt_num_attention_heads={heads}")
+    rows, columns = (_get(vision, key, int, REQUIRED) for key in _POSITION_GRID)
+    tower = VisionConfig(
+        head_dim=width // heads,
+        position_grid=(rows, columns),
+        factorized=_get(vision, "factorized_attention", bool, False),
+        placeholder_id=_get(raw, "media_placeholder_token_id", int, REQUIRED),
+        **fields,
+    )
+    return replace(text, vision=tower)
+
+
+def _text_from_hf(raw: dict[str, Any]) -> K3Config:
     for key, value in (_FIXED | {"rope_scaling": None, "attention_bias": False}).items():
         _require(raw, key, value)
     for key in ("model_type", "mla_use_nope"):
@@ -165,6 +211,8 @@ def in_hf_terms(message: str) -> str:
         for field, rule in fields.items()
     }
     keys["model.mtp"] = "num_nextn_predict_layers"
+    keys["model.vision.placeholder_id"] = "media_placeholder_token_id"
+    keys["model.vision.position_grid"] = f"({', '.join(_POSITION_GRID)})"
     return re.sub(r"model(\.\w+)+", lambda match: keys.get(match[0], match[0]), message)
 
 
@@ -186,6 +234,30 @@ def config_to_hf(config: K3Config) -> dict[str, Any]:
         "use_grouped_topk": True,
     }
     return _FIXED | write("") | write("mla") | write("moe") | write("activation") | derived
+
+
+def multimodal_config(text: dict[str, Any], vision: VisionConfig) -> dict[str, Any]:
+    """The multimodal layout around a finished text config."""
+    tower = {key: getattr(vision, field) for field, (key, *_) in _FIELDS["vision"].items()}
+    tower |= _FIXED_VISION | dict(zip(_POSITION_GRID, vision.position_grid, strict=True))
+    tower |= {
+        "_attn_implementation": "flash_attention_2",
+        "mm_hidden_size": vision.hidden_size,
+        "qkv_hidden_size": vision.num_heads * vision.head_dim,
+        "text_hidden_size": text["hidden_size"],
+    }
+    if vision.factorized:  # a key of our own: the release has no such option
+        tower["factorized_attention"] = True
+    repeated = ("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "tie_word_embeddings")
+    return {key: text[key] for key in repeated} | {
+        "architectures": ["KimiK3ForConditionalGeneration"],
+        "ignore_index": -100,
+        "image_placeholder": "<|kimi_image_placeholder|>",
+        "media_placeholder_token_id": vision.placeholder_id,
+        "model_type": "kimi_k3",
+        "text_config": text | {"architectures": ["KimiLinearForCausalLM"]},
+        "vision_config": tower,
+    }
 
 
 def _layer_lists(config: K3Config) -> dict[str, list[int]]:

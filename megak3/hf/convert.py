@@ -13,7 +13,7 @@ from megak3.checkpoint.format import describe
 from megak3.checkpoint.save import write_checkpoint
 from megak3.errors import CheckpointError, ConfigError
 from megak3.hf import names
-from megak3.hf.config import QUANTIZATION, config_to_hf
+from megak3.hf.config import QUANTIZATION, config_to_hf, multimodal_config
 from megak3.hf.shards import Spec, write_json, write_tensors
 from megak3.hf.weights import SCALES, Form, HFWeights, Weights, open_weights, scales_piece
 from megak3.kernels.mxfp4 import BLOCK, block_scales, encode
@@ -51,6 +51,11 @@ _AUTO_MAP = {
     "AutoConfig": "configuration_kimi_k3.KimiLinearConfig",
     "AutoModel": "modeling_kimi_linear.KimiLinearModel",
     "AutoModelForCausalLM": "modeling_kimi_linear.KimiLinearForCausalLM",
+}
+_MULTIMODAL_AUTO_MAP = {
+    "AutoConfig": "configuration_kimi_k3.KimiK3Config",
+    "AutoModel": "modeling_kimi_k3.KimiK3ForConditionalGeneration",
+    "AutoModelForCausalLM": "modeling_kimi_k3.KimiK3ForConditionalGeneration",
 }
 
 
@@ -199,7 +204,8 @@ def _checked_parts(weights: Weights) -> list[Part]:
 
 def _form(config: K3Config, target: Target) -> Form:
     heads = config.kda.num_heads
-    return Form(target.prefix, (names.padded_heads(heads) if target.pads_a_log else heads,))
+    prefix = names.TEXT_PREFIX if config.vision else target.prefix
+    return Form(prefix, (names.padded_heads(heads) if target.pads_a_log else heads,))
 
 
 def _config(config: K3Config, target: Target, dtype: torch.dtype, mxfp4: bool) -> dict[str, Any]:
@@ -211,4 +217,8 @@ def _config(config: K3Config, target: Target, dtype: torch.dtype, mxfp4: bool) -
         raw["auto_map"] = _AUTO_MAP
     if mxfp4:
         raw["quantization_config"] = QUANTIZATION
+    if config.vision:
+        raw = multimodal_config(raw, config.vision)
+        if target.remote_code:
+            raw["auto_map"] = _MULTIMODAL_AUTO_MAP
     return raw

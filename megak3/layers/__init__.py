@@ -3,7 +3,7 @@
 from megak3.kernels.activation import Activation
 from megak3.layers.base import Layer
 from megak3.layers.batch import IGNORE, Batch
-from megak3.layers.config import KDAConfig, MLAConfig, MoEConfig
+from megak3.layers.config import KDAConfig, MLAConfig, MoEConfig, VisionConfig
 from megak3.layers.kda import KDA
 from megak3.layers.mla import GatedMLA
 from megak3.layers.mlp import DenseMLP
@@ -23,4 +23,5 @@ __all__ = [
     "MLAConfig",
     "MoEConfig",
     "Scope",
+    "VisionConfig",
 ]

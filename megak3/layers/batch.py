@@ -2,14 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from megak3.kernels.backend import upload
 from megak3.kernels.packing import Packing
+from megak3.layers.image import Image
 
 IGNORE = -100
+
+
+class VisualTokens(NamedTuple):
+    positions: Tensor
+    """[count] int64, among this rank's tokens."""
+    features: Tensor
+    """[count, hidden]: what the vision tower gave, to stand in for the embeddings there."""
 
 
 @dataclass(frozen=True)
@@ -28,14 +38,23 @@ class Batch:
     """Further [tokens, ...] inputs of the objective."""
     replay: bool = False
     """This forward pass repeats an earlier one to rebuild activations, so it must not add to statistics."""
+    images: Sequence[Image] = ()
+    visual: VisualTokens | None = None
+    """The engine makes these from `images`."""
 
     @staticmethod
     def join(rows: Sequence["Batch"]) -> "Batch":
+        starts = accumulate((row.packing.tokens for row in rows), initial=0)
         return Batch(
             torch.cat([row.tokens for row in rows]),
             torch.cat([row.targets for row in rows]),
             Packing((length for row in rows for length in row.packing.lengths), rows[0].packing.device),
             {name: torch.cat([row.extras[name] for row in rows]) for name in rows[0].extras},
+            images=[
+                replace(x, start=at + x.start)
+                for row, at in zip(rows, starts, strict=False)
+                for x in row.images
+            ],
         )
 
     def to(self, device: torch.device) -> "Batch":

@@ -65,3 +65,31 @@ class MoEConfig:
             raise ConfigError(
                 f"model.moe.top_k={self.top_k} exceeds model.moe.num_experts={self.num_experts}"
             )
+
+
+@dataclass(frozen=True)
+class VisionConfig:
+    num_layers: int = 27
+    hidden_size: int = 1024
+    mlp_width: int = 4096
+    num_heads: int = 12
+    head_dim: int = 128
+    patch_size: int = 14
+    position_grid: tuple[int, int] = (64, 64)
+    """Rows and columns of the learned positions, which are resized to each image."""
+    max_frames: int = 4
+    factorized: bool = False
+    """In a clip, attend within each frame and then across frames, in place of the release's joint pass."""
+    projector_eps: float = 1e-5
+    placeholder_id: int = 163605
+    """The token `<|media_pad|>`, whose embedding a visual token replaces. It is 266 among bytes."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "model.vision.", may_be_zero=("placeholder_id",))
+        if min(self.position_grid) < 1:
+            raise ConfigError(f"model.vision.position_grid={self.position_grid} must be positive")
+        for name, multiple in (("head_dim", 4), ("hidden_size", 2)):
+            if getattr(self, name) % multiple:
+                raise ConfigError(
+                    f"model.vision.{name}={getattr(self, name)} must be a multiple of {multiple}"
+                )

@@ -22,6 +22,8 @@ class Scope:
     norm_eps: float
     init_std: float
     prefix: str = ""
+    replicas: Group | None = None
+    """The ranks that hold every parameter whole, where that is more than one pipeline stage."""
 
     def __truediv__(self, name: str) -> "Scope":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -78,4 +80,4 @@ class Scope:
         mesh = self.mesh
         # An unsplit weight meets other tokens or other heads on each tp rank, so those sum its gradient too.
         replicas = mesh.stage if split is None else mesh.dp if split is mesh.heads else mesh.dp_cp
-        return Sharding(parts, rule, replicas, split or mesh.single, dim)
+        return Sharding(parts, rule, self.replicas or replicas, split or mesh.single, dim)

@@ -31,7 +31,8 @@ class Embedding(Unit):
         rows = (tokens - self.first).clamp(0, len(self.weight) - 1)
         found = rows == tokens - self.first
         trained = found if self.pad_id is None else found & (tokens != self.pad_id)
-        return reduce_scatter(_Lookup.apply(self.weight, rows, found, trained), self.mesh.tp)
+        x = reduce_scatter(_Lookup.apply(self.weight, rows, found, trained), self.mesh.tp)
+        return x.index_copy(0, *batch.visual) if batch.visual else x
 
     def size(self) -> Size:
         return Size(parameters=super().size().parameters)

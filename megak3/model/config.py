@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from megak3.errors import ConfigError
 from megak3.kernels.activation import Activation
-from megak3.layers.config import KDAConfig, MLAConfig, MoEConfig, require_positive
+from megak3.layers.config import KDAConfig, MLAConfig, MoEConfig, VisionConfig, require_positive
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -29,6 +29,8 @@ class K3Config:
     activation: Activation = field(default_factory=Activation)
     mtp: bool = False
     """Add a multi-token-prediction layer, as layer `num_layers`."""
+    vision: VisionConfig | None = None
+    """The vision tower and its projector. `VisionConfig()` is the released one."""
     norm_eps: float = 1e-5
     init_std: float = 0.02
     max_positions: int = 1048576
@@ -46,6 +48,11 @@ class K3Config:
             raise ConfigError(
                 "model.mtp needs model.attn_res_block: the MTP layer reads the embedding as AttnRes block 0"
             )
+        if self.vision and self.vision.placeholder_id >= self.vocab_size:
+            raise ConfigError(
+                f"model.vision.placeholder_id={self.vision.placeholder_id} must be below "
+                f"model.vocab_size={self.vocab_size}; use the tokenizer's id of <|media_pad|>"
+            )
 
     def is_mla(self, index: int) -> bool:
         if self.mla_layers is None:
@@ -56,11 +63,12 @@ class K3Config:
         return index >= self.num_dense_layers and index % self.moe_every == 0
 
     def with_extras_of(self, other: "K3Config") -> "K3Config":
-        """This model, with the MTP layer of `other` if it has none itself."""
-        return replace(self, mtp=self.mtp or other.mtp)
+        """This model, with the MTP layer and vision tower of `other` where it has none itself."""
+        return replace(self, mtp=self.mtp or other.mtp, vision=self.vision or other.vision)
 
 
 BYTE_VOCABULARY = 288  # 256 bytes and 32 special tokens
+BYTE_PLACEHOLDER = 266  # <|media_pad|> among those
 
 K3 = K3Config(bos_token_id=163584, eos_token_id=163586, pad_token_id=163839)
 

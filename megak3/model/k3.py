@@ -9,6 +9,7 @@ from megak3.layers import KDA, DenseMLP, GatedMLA, LatentMoE, Layer, Scope
 from megak3.layers.base import Unit
 from megak3.layers.mtp import MTP
 from megak3.layers.residual import Mix, Sublayer
+from megak3.layers.vision import VisionTower
 from megak3.layers.vocabulary import Embedding, Head
 from megak3.model.config import K3Config
 from megak3.model.model import Model
@@ -62,4 +63,4 @@ def build_model(
     scope = trunk / f"layers.{config.num_layers}"
     mtp = MTP(*block(config, config.num_layers, scope), scope) if config.mtp else None
     units.append(Head(mix(trunk, "norm", "output_attn_res"), config.vocab_size, root, mtp))
-    return Model(config, mesh, units, seq_len)
+    return Model(config, mesh, units, seq_len, VisionTower(config.vision, root) if config.vision else None)

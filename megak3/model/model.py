@@ -10,24 +10,39 @@ from megak3.errors import ConfigError
 from megak3.kernels.packing import Packing
 from megak3.layers.base import Size, Unit
 from megak3.layers.batch import Batch
+from megak3.layers.vision import VisionTower
 from megak3.layers.vocabulary import Head
 from megak3.model.config import K3Config
+from megak3.model.placeholders import place_images
 from megak3.parallel import Mesh
 from megak3.parallel.pipeline.stages import Stages
 from megak3.parallel.sharding import Part, sharding_of
 
 
 class Model(nn.Module):
-    """`units` has them all, and those of other pipeline ranks stay on the meta device for good."""
+    """`units` has them all, and those of other pipeline ranks stay on the meta device for good.
 
-    def __init__(self, config: K3Config, mesh: Mesh, units: Sequence[Unit], seq_len: int) -> None:
+    The vision tower belongs to no stage. Every rank has it, as the first of its `own_units`.
+    """
+
+    def __init__(
+        self,
+        config: K3Config,
+        mesh: Mesh,
+        units: Sequence[Unit],
+        seq_len: int,
+        vision: VisionTower | None = None,
+    ) -> None:
         super().__init__()
         self.config, self.mesh, self.units = config, mesh, list(units)
         sizes = [unit.size() for unit in units]
         self.size = sum(sizes, Size())
         costs = [size.training_flops([seq_len]) for size in sizes]
         self.stages = Stages(costs, [unit.closes for unit in units], mesh.layout.pp, mesh.layout.vp)
-        self.own_units = nn.ModuleList(units[index] for index in self.stages.units_on(mesh.pp.index))
+        self.vision = vision
+        self.own_units = nn.ModuleList([vision] if vision else [])
+        self.own_units.extend(units[index] for index in self.stages.units_on(mesh.pp.index))
+        self.size += Size(parameters=vision.parameter_count() if vision else 0)
 
     @property
     def head(self) -> Head:
@@ -37,20 +52,29 @@ class Model(nn.Module):
         """The logical tensors that this rank has a share of, in layer order."""
         return [part for parameter in self.parameters() for part in sharding_of(parameter).parts]
 
+    def training_flops(self, batch: Batch) -> int:
+        images = [self.vision.training_flops(x.shown.grid) for x in batch.images] if self.vision else []
+        return self.size.training_flops(batch.packing.lengths) + sum(images)
+
     def forward(
         self, input_ids: Tensor, pixel_values: Tensor | None = None, grid_thws: Tensor | None = None
     ) -> Tensor:
-        """Logits [B, T, V] for `input_ids` [B, T], each row one document, in a single process."""
-        if pixel_values is not None or grid_thws is not None:
-            raise ConfigError("pixel_values were given, but this model has no vision tower")
+        """Logits [B, T, V] for `input_ids` [B, T], each row one document, in a single process.
+
+        `pixel_values` [patches, 3, 14, 14] and `grid_thws` [items, 3] are the released processor's. With one
+        placeholder for each item, and not for each visual token, the rows grow; the shorter end in zeros.
+        """
         if input_ids.ndim != 2 or not input_ids.numel():
             raise ConfigError(f"input_ids has shape {tuple(input_ids.shape)}; expected [batch, tokens]")
-        rows, length = input_ids.shape
-        tokens = input_ids.flatten().to(self.head.weight.device, torch.int64)
-        if not 0 <= tokens.min() <= tokens.max() < self.config.vocab_size:
+        input_ids = input_ids.to(self.head.weight.device, torch.int64)
+        if not 0 <= input_ids.min() <= input_ids.max() < self.config.vocab_size:
             raise ConfigError(f"input_ids must lie in 0 to {self.config.vocab_size - 1}, the vocabulary")
-        batch = Batch(tokens, tokens, Packing([length] * rows, tokens.device))
-        return self.head.logits(self.hidden(batch)).unflatten(0, (rows, length))
+        tokens, lengths, visual = input_ids.flatten(), [input_ids.shape[1]] * len(input_ids), None
+        if pixel_values is not None or grid_thws is not None:
+            tokens, lengths, visual = place_images(self.vision, input_ids, pixel_values, grid_thws)
+        hidden = self.hidden(Batch(tokens, tokens, Packing(lengths, tokens.device), visual=visual))
+        rows = nn.utils.rnn.pad_sequence(list(hidden.split(lengths)), batch_first=True)
+        return self.head.logits(rows.flatten(0, 1)).unflatten(0, rows.shape[:2])
 
     def hidden(self, batch: Batch) -> Tensor:
         """The final hidden states, by running all units in turn: without a pipeline."""

@@ -27,7 +27,12 @@ class Optimizer:
             bucket.state = {kind: bucket.new_shard(on_host=on_host) for kind in ("weight", *moments)}
         self.muon = [bucket for bucket in zero.trained if bucket.rule == "muon"]
         self.adamw = [bucket for bucket in zero.trained if bucket.rule != "muon"]
-        self.orthogonalize = Orthogonalizer(self.muon, model.mesh.stage)
+        # The vision tower's matrices are spread over all pipeline stages.
+        everywhere = [bucket for bucket in self.muon if bucket.group.size > model.mesh.stage.size]
+        self.orthogonalizers = [
+            Orthogonalizer(everywhere, model.mesh.world),
+            Orthogonalizer([bucket for bucket in self.muon if bucket not in everywhere], model.mesh.stage),
+        ]
         self.attention = [m for m in model.modules() if isinstance(m, GatedMLA) and m.q_up.requires_grad]
         self.routers = [m for m in model.modules() if isinstance(m, Router) and m.weight.requires_grad]
 
@@ -44,7 +49,8 @@ class Optimizer:
         for bucket in self.muon:
             with _beside_state(bucket) as (grad, direction):
                 muon_direction(grad, bucket.state["momentum"], direction, scale, beta=config.momentum)
-        self.orthogonalize()
+        for orthogonalize in self.orthogonalizers:
+            orthogonalize()
         for bucket in self.muon:
             values = bucket.shard(bucket.values)
             muon_apply(bucket.state["weight"], values, scale, lr=lr, weight_decay=config.weight_decay)

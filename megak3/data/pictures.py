@@ -1,0 +1,124 @@
+"""Picture files to pixels, by the released processor's steps."""
+
+import io
+import math
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from megak3.data.tokenizer import Tokenizer
+from megak3.errors import DataError
+
+PATCH = 14
+MAX_PATCHES = 65536
+CLIP_FRAMES = 4  # a longer clip becomes several, since the tower pools all the frames of one
+MAX_PIXELS = 100_000_000
+MAX_BYTES = 256_000_000
+
+_CELL_SIDE = 2 * PATCH
+_MAX_SIDE = 512 * PATCH
+# Pillow knows more formats, but hands some of them to other programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+
+
+class Picture(NamedTuple):
+    """An image, or a clip of up to four frames, as its files' bytes."""
+
+    frames: tuple[bytes, ...]
+    original: tuple[int, int]
+    """Width and height, upright."""
+    size: tuple[int, int]
+    """Width and height after shrinking, before padding."""
+
+    @property
+    def tokens(self) -> int:
+        return math.prod(-(-side // _CELL_SIDE) for side in self.size)
+
+
+def read_pictures(paths: Path | Sequence[Path], max_patches: int = MAX_PATCHES) -> list[Picture]:
+    """One image, or a clip's frames in order. Each file is decoded here, so that a bad one shows now."""
+    if isinstance(paths, Path):
+        paths = [paths]
+    else:
+        max_patches = max(1, max_patches // CLIP_FRAMES)
+    files, sizes = zip(*map(_read, paths), strict=True)
+    for path, (width, height) in zip(paths, sizes, strict=True):
+        if (width, height) != sizes[0]:
+            raise DataError(f"frame {path} is {width}x{height}, but {paths[0]} of the same clip is not")
+    size = shrunk_size(sizes[0], max_patches)
+    return [Picture(files[n : n + CLIP_FRAMES], sizes[0], size) for n in range(0, len(files), CLIP_FRAMES)]
+
+
+def shrunk_size(size: tuple[int, int], max_patches: int = MAX_PATCHES) -> tuple[int, int]:
+    width, height = size
+    patches = max(1, width // PATCH) * max(1, height // PATCH)
+    scale = min(1, math.sqrt(max_patches / patches), _MAX_SIDE / width, _MAX_SIDE / height)
+    return max(1, int(width * scale)), max(1, int(height * scale))
+
+
+def picture_ids(picture: Picture, tokenizer: Tokenizer) -> tuple[list[int], int]:
+    """The ids that stand for a picture in a document, and the index of the first placeholder among them."""
+    begin, content, pad, end = (
+        tokenizer.special(f"<|media_{x}|>") for x in ("begin", "content", "pad", "end")
+    )
+    kind, (width, height) = "image" if len(picture.frames) == 1 else "video", picture.original
+    head = [begin, *tokenizer.encode(f"{kind} {width}x{height}"), content]
+    return [*head, *[pad] * picture.tokens, end], len(head)
+
+
+def patches(frames: Sequence[bytes], size: tuple[int, int]) -> np.ndarray:
+    """[frames, rows, columns, 3, 14, 14] uint8. The tower maps 0 to −1 and 255 to 1."""
+    width, height = size
+    padded = np.zeros((len(frames), height + -height % _CELL_SIDE, width + -width % _CELL_SIDE, 3), np.uint8)
+    for canvas, frame in zip(padded, frames, strict=True):
+        canvas[:height, :width] = _opaque(np.asarray(_decode(frame).resize(size, Image.Resampling.BICUBIC)))
+    return padded.reshape(len(frames), -1, PATCH, padded.shape[2] // PATCH, PATCH, 3).transpose(
+        0, 1, 3, 5, 2, 4
+    )
+
+
+def _read(path: Path) -> tuple[bytes, tuple[int, int]]:
+    try:
+        if not path.is_file():
+            raise DataError("is not a regular file" if path.exists() else "does not exist")
+        if path.stat().st_size > MAX_BYTES:
+            raise DataError(f"is larger than {MAX_BYTES:,} bytes; shrink it")
+        data = path.read_bytes()
+        with warnings.catch_warnings(action="ignore"):  # of sizes that we check, and of odd metadata
+            return data, _decode(data).size
+    except OSError as error:
+        raise DataError(f"image {path} cannot be read: {error.strerror}") from None
+    except DataError as problem:
+        raise DataError(f"image {path} {problem}") from None
+
+
+def _decode(data: bytes) -> Image.Image:
+    """Upright, as RGB or RGBA. An animation gives its first frame."""
+    try:
+        opened = Image.open(io.BytesIO(data), formats=_FORMATS)
+        if opened.width * opened.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        image = ImageOps.exif_transpose(opened)
+        if image.mode.startswith("I;16"):  # Pillow would clip these, and not scale them
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        return image.convert("RGBA" if image.has_transparency_data else "RGB")
+    except Image.DecompressionBombError:
+        raise DataError(f"has more than {MAX_PIXELS:,} pixels; shrink it") from None
+    except Image.UnidentifiedImageError:
+        raise DataError(f"is damaged, or is none of {', '.join(_FORMATS)}") from None
+    except Exception as error:  # Pillow's decoders raise many types
+        raise DataError(f"is damaged ({error})") from None
+
+
+def _opaque(pixels: np.ndarray) -> np.ndarray:
+    """Blend any transparency over a chessboard."""
+    if pixels.shape[2] == 3:
+        return pixels
+    rows, columns = np.indices(pixels.shape[:2], sparse=True)
+    board = np.where((rows // 8 + columns // 8) % 2, np.float32(180), np.float32(255))[..., None]
+    alpha = pixels[..., 3:].astype(np.float32) / 255
+    return (alpha * pixels[..., :3] + (1 - alpha) * board).astype(np.uint8)

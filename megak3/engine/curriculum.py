@@ -1,0 +1,56 @@
+"""A curriculum changes the sequence length, the mix or the batch during a run, under one schedule."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from megak3.data import DataConfig
+from megak3.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Once `after` steps are done, these fields of `data` change. The others stay as they were."""
+
+    after: int
+    seq_len: int | None = None
+    train: tuple[str, ...] | None = None
+    global_batch: int | None = None
+    micro_batch: int | None = None
+
+
+class Period(NamedTuple):
+    """The steps that one stage governs: from `after` + 1 until the next period."""
+
+    after: int
+    data: DataConfig
+    order: int
+    """Numbers the sample orders. A period with another length or mix starts a new one."""
+    samples: int
+    """How many samples of that order earlier periods have used."""
+
+    def first_sample(self, step: int) -> int:
+        return self.samples + (step - 1 - self.after) * self.data.global_batch
+
+
+def periods(data: DataConfig, stages: Sequence[Stage]) -> list[Period]:
+    """`data` governs from step 1."""
+    found = [Period(0, data, 0, 0)]
+    for index, stage in enumerate(stages):
+        last = found[-1]
+        if stage.after <= last.after:
+            raise ConfigError(f"curriculum[{index}].after={stage.after} must be more than {last.after}")
+        changes = {name: x for name, x in vars(stage).items() if name != "after" and x is not None}
+        try:
+            data = replace(data, **changes)
+        except ConfigError as error:
+            raise ConfigError(f"curriculum[{index}]: {error}") from None
+        if (data.seq_len, data.train) == (last.data.seq_len, last.data.train):
+            found.append(Period(stage.after, data, last.order, last.first_sample(stage.after + 1)))
+        else:
+            found.append(Period(stage.after, data, last.order + 1, 0))
+    return found
+
+
+def period_at(periods: Sequence[Period], step: int) -> Period:
+    return next((period for period in reversed(periods) if period.after < step), periods[0])
