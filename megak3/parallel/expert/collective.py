@@ -28,7 +28,8 @@ class Collective(Transport):
             rows, first = self._scatter(gather_rows(x, self.tokens))
             row_weights, second = self._scatter(weights.take(order))
             _wait(first, second, self._borrow())
-        side.join()
+        with self.group.meter.span("wait", "ep"):
+            side.join()
         return rows, row_weights[self.arrangement], other
 
     def redispatch(self, x: Tensor, grad: Tensor) -> Callable[[], list[Tensor]]:

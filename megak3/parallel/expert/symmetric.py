@@ -47,9 +47,13 @@ class PeerMemory:
     def barrier(self) -> None:
         self._handles[0].barrier(timeout_ms=_BARRIER_TIMEOUT_MS)
 
+    def join(self) -> None:
+        with self.group.meter.span("wait", "ep"):
+            self.side.join()
+
     @contextmanager
     def access(self) -> Iterator[None]:
-        """The only time when peers touch a rank's buffers. Its tensors must live until `side.join()`."""
+        """The only time when peers touch a rank's buffers. Its tensors must live until `join`."""
         with self.side.fork():
             self.barrier()
             yield
@@ -84,7 +88,7 @@ class Symmetric(Transport):
         try:
             other = meanwhile()
         finally:  # recomputation stops early by raising
-            self.memory.side.join()
+            self.memory.join()
         self.origins = origins.local[:rows].clone()
         return self.inbox.local[:rows], self.scalars.local[:rows].clone(), other
 
@@ -99,7 +103,7 @@ class Symmetric(Transport):
             self._lend()
 
         def arrived() -> list[Tensor]:
-            self.memory.side.join()
+            self.memory.join()
             return outs
 
         return arrived
@@ -113,7 +117,7 @@ class Symmetric(Transport):
             if scalars is not None:
                 put_rows(self.scalars.peers, count, self.origins, scalars)
         other = meanwhile()
-        self.memory.side.join()
+        self.memory.join()
         position = torch.arange(count, device=rows.device).view(self.shape)
         scalars = None if scalars is None else self.scalars.local[position]
         return combine_rows(self.outbox.local[:count], position), scalars, other
@@ -125,7 +129,7 @@ class Symmetric(Transport):
         add(0, buffer)
         with self.memory.access():
             drain_rows(borrowed.peers, self.lent, buffer)
-        self.memory.side.join()
+        self.memory.join()
 
     def _plan(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The pairs in expert order, and their addresses."""
