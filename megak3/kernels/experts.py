@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 
 from megak3.kernels.activation import Activation, glu_reference
-from megak3.kernels.backend import use_triton, wide
+from megak3.kernels.backend import report_slow_path, use_triton, wide
+from megak3.kernels.fp8 import runs_in_fp8
+from megak3.kernels.hopper import why_not_hopper
 from megak3.kernels.linear import accumulate_outer
 
 __all__ = ["combine_rows", "experts_backward", "experts_forward", "gather_rows", "sort_rows"]
@@ -69,6 +71,10 @@ def experts_forward(
     With `tokens` [R], `rows` is the ungathered [S, L] and row r is rows[tokens[r]].
     """
     rows, row_weights = rows.contiguous(), row_weights.contiguous()
+    if _on_hopper(rows, ends, gate_up, down):
+        from megak3.kernels._experts_cuda import forward
+
+        return forward(rows, row_weights, ends, gate_up, down, activation, tokens)
     rows = rows if tokens is None else gather_rows(rows, tokens)
     hidden = _product(rows, [stack.mT for stack in gate_up], ends)
     inner = glu_reference(hidden, activation, row_weights)
@@ -93,6 +99,10 @@ def experts_backward(
     With `tokens`, `grad_out` is ungathered too.
     """
     grad_out, rows, hidden, row_weights = (x.contiguous() for x in (grad_out, rows, hidden, row_weights))
+    if _on_hopper(rows, ends, gate_up, down):
+        from megak3.kernels._experts_cuda import backward
+
+        return backward(grad_out, rows, hidden, row_weights, ends, gate_up, down, activation, tokens)
     if tokens is not None:
         grad_out, rows = gather_rows(grad_out, tokens), gather_rows(rows, tokens)
     leaves = hidden.detach().requires_grad_(), row_weights.detach().requires_grad_()
@@ -107,6 +117,21 @@ def experts_backward(
 def stack_groups(stacks: Sequence[Tensor]) -> list[range]:
     """Each stack's places in `ends`."""
     return [range(*bounds) for bounds in pairwise(accumulate(map(len, stacks), initial=0))]
+
+
+def _on_hopper(rows: Tensor, ends: Tensor, gate_up: Sequence[Tensor], down: Sequence[Tensor]) -> bool:
+    """Checks the shapes, then chooses the path."""
+    latent, width = rows.shape[1], down[0].shape[2]
+    shapes = [(tuple(a.shape), tuple(b.shape)) for a, b in zip(gate_up, down, strict=True)]
+    if shapes != [((len(b), 2 * width, latent), (len(b), latent, width)) for b in down]:
+        raise ValueError(f"gate_up and down are {shapes}; expected [E, 2I, {latent}] and [E, {latent}, I]")
+    if ends.dtype != torch.int32 or len(ends) != sum(map(len, down)):
+        raise ValueError(f"ends is {ends.dtype} {tuple(ends.shape)}; expected one int32 for each expert")
+    if reason := next(filter(None, map(why_not_hopper, [*gate_up, *down])), None):
+        runs_in_fp8(down[0])  # says so, if FP8 was asked for
+        if use_triton("experts", rows):
+            report_slow_path("experts", reason)
+    return not reason
 
 
 def _row_slices(ends: Tensor) -> list[slice]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from megak3.kernels.backend import wide
+from megak3.kernels.fp8 import runs_in_fp8
 from megak3.kernels.weight_grad import weight_grad
 
 __all__ = ["accumulate_outer", "linear", "linears"]
@@ -37,6 +38,12 @@ def _wide_product(x: Tensor, weight: Tensor) -> Tensor:
     return x.to(dtype) @ weight.T.to(dtype)
 
 
+def _quantise(x: Tensor) -> Any:
+    from megak3.kernels._linear_fp8 import Input
+
+    return Input(x)
+
+
 class _Linears(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, wide_output: bool, *weights: Tensor) -> tuple[Tensor, ...]:
@@ -45,17 +52,24 @@ class _Linears(torch.autograd.Function):
                 raise ValueError(
                     f"x {tuple(x.shape)} and weight {tuple(weight.shape)} must be [tokens, in] and [out, in]"
                 )
-        ctx.weights = weights
+        ctx.weights, ctx.fp8 = weights, [not wide_output and runs_in_fp8(weight) for weight in weights]
         ctx.save_for_backward(x if any(ctx.needs_input_grad[2:]) else None)
-        return tuple(_wide_product(x, weight) if wide_output else x @ weight.T for weight in weights)
+        if wide_output:
+            return tuple(_wide_product(x, weight) for weight in weights)
+        x8: Any = any(ctx.fp8) and _quantise(x)
+        return tuple(x8.project(w) if fp8 else x @ w.T for w, fp8 in zip(weights, ctx.fp8, strict=True))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
+        x8 = x is not None and any(ctx.fp8) and _quantise(x)
         dx, weight_grads = None, []
-        for grad, weight in zip(grads, ctx.weights, strict=True):
-            dy = grad.to(weight.dtype)
-            if ctx.needs_input_grad[0]:
+        for grad, weight, fp8 in zip(grads, ctx.weights, ctx.fp8, strict=True):
+            dy: Any = _quantise(grad) if fp8 else grad.to(weight.dtype)
+            if ctx.needs_input_grad[0] and fp8:
+                dx = dy.project_back(weight, onto=dx)
+            elif ctx.needs_input_grad[0]:
                 dx = dy @ weight if dx is None else dx.addmm_(dy, weight)
-            weight_grads.append(weight_grad(weight, partial(accumulate_outer, dy=dy, x=x)))
+            add_into = dy.outer(x8) if fp8 else partial(accumulate_outer, dy=dy, x=x)
+            weight_grads.append(weight_grad(weight, add_into))
         return dx, None, *weight_grads

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from megak3.kernels.backend import use_triton, wide
+from megak3.kernels.hopper import why_not_hopper
 
 __all__ = ["newton_schulz"]
 
@@ -30,13 +31,9 @@ def newton_schulz(x: Tensor, *, scale: float = 1.0) -> Tensor:
     """Bring the singular values of each matrix of x [n, A, B] near `scale`. A zero matrix stays zero."""
     if x.ndim != 3:
         raise ValueError(f"x has shape {tuple(x.shape)}; expected [matrices, rows, columns]")
-    unsupported = None
-    if x.dtype != torch.bfloat16:
-        unsupported = f"its kernel takes bfloat16, not {x.dtype}"
-    elif x.shape[1] % 8 or x.shape[2] % 8:
-        unsupported = f"its kernel needs sides that are multiples of 8, not {tuple(x.shape[1:])}"
-    if not (x.numel() and use_triton("newton_schulz", x, unsupported)):
+    x = x.contiguous()
+    if not (x.numel() and use_triton("newton_schulz", x, why_not_hopper(x, multiple=8))):
         return newton_schulz_reference(x, scale)
-    from megak3.kernels._newton_schulz_triton import orthogonalise
+    from megak3.kernels._newton_schulz_cuda import orthogonalise
 
     return orthogonalise(x, scale)

@@ -1,0 +1,204 @@
+"""Compiles and launches _gemm.cu, with the NVRTC and the bindings that torch's CUDA wheels bring along."""
+
+import ctypes
+import enum
+import functools
+import struct
+from importlib import resources
+from typing import Any, NamedTuple
+
+import torch
+from cuda.bindings import driver, nvrtc
+from torch import Tensor
+
+from megak3.kernels.activation import Activation
+from megak3.kernels.fp8 import Scaled
+
+SHARED_BYTES = 225 * 1024
+THREADS = 384
+FAR = 2**30
+PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
+
+
+class Job(enum.IntEnum):
+    """What is done with each group's rows `a` and its matrix `b`."""
+
+    STORE = 0  # out = a @ b
+    ADD = 1  # out += a @ b
+    GLU = 2  # second_out = a @ b; out = weight * glu(second_out)
+    GLU_BACKWARD = 3  # out = weight * glu(saved); with a @ b as its gradient, second_out = that of saved
+    ADD_OUTER = 4  # out[group] += a.T @ b, where b too is the group's rows; out is float32
+    SYMMETRIC = 5  # out[group] = a @ b.T, or a.T @ b if b's rows are summed, known to be symmetric
+    POLYNOMIAL = 6  # SYMMETRIC, plus beta * saved + gamma * identity
+
+
+class Variant(NamedTuple):
+    job: Job
+    b_rows_summed: bool
+    inputs: torch.dtype
+    output: torch.dtype
+    alternate: bool
+    share_b: bool
+    activation: Activation
+
+
+class Epilogue(NamedTuple):
+    """What only some jobs take."""
+
+    activation: Activation = Activation()
+    row_weights: Tensor | None = None
+    second_out: Tensor | None = None
+    saved: Tensor | None = None
+    row_sums: Tensor | None = None  # [tiles across, rows]; summed, the gradient of row_weights
+    alpha: float = 1.0  # multiplies a product of float16 operands
+    beta: float = 0.0
+    gamma: float = 0.0
+
+
+def tiling(job: Job, depth: int, fp8: bool) -> tuple[bool, bool]:
+    if job in (Job.SYMMETRIC, Job.POLYNOMIAL):
+        return True, False
+    return job == Job.GLU_BACKWARD or depth <= 2048, job == Job.ADD_OUTER
+
+
+def gemm(
+    job: Job,
+    a: Tensor | Scaled,
+    b: Tensor | Scaled,
+    out: Tensor,
+    ends: Tensor,
+    groups: range,
+    epilogue: Epilogue | None = None,
+    *,
+    b_rows_summed: bool = True,
+) -> None:
+    """Run `job` on `groups` of the rows. b is [groups, k, n] if `b_rows_summed`, else [groups, n, k].
+
+    All tensors are contiguous. FP8 operands whose rows are summed over come from `transpose`.
+    """
+    a, a_scales = a if isinstance(a, Scaled) else (a, None)
+    b, b_scale = b if isinstance(b, Scaled) else (b, None)
+    if not (groups and len(a)):
+        return
+    activation, row_weights, second_out, saved, row_sums, *coefficients = epilogue or Epilogue()
+    (m, n), k = out.shape[-2:], a.shape[-1]
+    depth = a.numel() // m // len(groups) if job == Job.ADD_OUTER else k
+    variant = Variant(
+        job, b_rows_summed, a.dtype, out.dtype, *tiling(job, depth, a.itemsize == 1), activation
+    )
+
+    context, blocks = _device(out.device.index)
+    _call(driver.cuCtxSetCurrent, context)  # autograd's threads may have none yet
+    problem = struct.pack(
+        "128s128s128s128s128s5Q3f5i56x",
+        *(_matrix(a, 64), _matrix(b, 64), _matrix(out, 16)),
+        _matrix(out, 64, box_bytes=32) if job >= Job.SYMMETRIC else _matrix(second_out, 16),
+        _matrix(saved, 16),
+        *(0 if x is None else x.data_ptr() for x in (ends, a_scales, b_scale, row_weights, row_sums)),
+        *coefficients,
+        *(groups[0], groups[-1], m, n, k),
+    )
+    arguments = ctypes.c_char_p(problem)
+    kernel, stream = _kernel(variant, out.device.index), torch.cuda.current_stream(out.device).cuda_stream
+    shape = blocks, 1, 1, THREADS, 1, 1
+    _call(driver.cuLaunchKernel, kernel, *shape, SHARED_BYTES, stream, ctypes.addressof(arguments), 0)
+
+
+def compile_variant(variant: Variant) -> bytes:
+    """The cubin. Needs no GPU."""
+    job, b_rows_summed, inputs, output, alternate, share_b, activation = variant
+    fp8, outer = inputs.itemsize == 1, b_rows_summed and job >= Job.ADD_OUTER
+    count = 64 if alternate else 128  # wgmma names each of its accumulators
+    kind = f"k{32 // inputs.itemsize}.f32.{PTX_TYPES[inputs]}.{PTX_TYPES[inputs]}"
+    transposes = "" if fp8 else f", {outer:d}, {b_rows_summed:d}"
+    numbers = ", ".join(f"%{i}" for i in range(count))
+    registers = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
+    defines = {
+        **{each.name: each.value for each in Job},
+        "NAME": _name(variant),
+        "JOB": job.value,
+        "B_ROWS_SUMMED": int(b_rows_summed),
+        "FP8": int(fp8),
+        "SCALED": int(inputs != torch.bfloat16),
+        "HALF_OUTPUT": int(output == torch.float16),
+        "ALTERNATE": int(alternate),
+        "SHARE_B": int(share_b),
+        "GATE_CAP": activation.gate_cap or 0,
+        "UP_CAP": activation.up_cap or 0,
+        "SHARED_BYTES": SHARED_BYTES,
+        "WGMMA(sums, a, b, keep)": f'asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0; '
+        f"wgmma.mma_async.sync.aligned.m64n{2 * count}{kind} {{{numbers}}}, %{count}, %{count + 1}, "
+        f'p, 1, 1{transposes}; }}" : {registers} : "l"(a), "l"(b), "r"(keep))',
+    }
+    source = "".join(f"#define {name} {value}\n" for name, value in defines.items()).encode()
+    source += b"".join((resources.files(__package__) / x).read_bytes() for x in ("_hopper.cuh", "_gemm.cu"))
+    program = _call(nvrtc.nvrtcCreateProgram, source, b"_gemm.cu", 0, [], [])
+    if int(nvrtc.nvrtcCompileProgram(program, 2, [b"-arch=sm_90a", b"-std=c++17"])[0]):
+        log = bytes(_call(nvrtc.nvrtcGetProgramLogSize, program))
+        _call(nvrtc.nvrtcGetProgramLog, program, log)
+        raise RuntimeError(f"NVRTC could not compile {variant}:\n{log.decode()}")
+    cubin = bytes(_call(nvrtc.nvrtcGetCUBINSize, program))
+    _call(nvrtc.nvrtcGetCUBIN, program, cubin)
+    _call(nvrtc.nvrtcDestroyProgram, program)
+    return cubin
+
+
+def _name(variant: Variant) -> str:
+    return f"gemm_{PTX_TYPES[variant.inputs]}_{variant.job.name.lower()}"
+
+
+@functools.cache
+def _kernel(variant: Variant, device: int) -> driver.CUfunction:
+    module = _call(driver.cuModuleLoadData, compile_variant(variant))
+    kernel = _call(driver.cuModuleGetFunction, module, _name(variant).encode())
+    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    _call(driver.cuFuncSetAttribute, kernel, limit, SHARED_BYTES)
+    return kernel
+
+
+@functools.cache
+def _device(index: int) -> tuple[driver.CUcontext, int]:
+    """Torch's context on that GPU, and how many blocks fill it in pairs."""
+    processors = torch.cuda.get_device_properties(index).multi_processor_count
+    return _call(driver.cuDevicePrimaryCtxRetain, _call(driver.cuDeviceGet, index)), processors // 2 * 2
+
+
+def _matrix(x: Tensor | None, box_rows: int, box_bytes: int = 128) -> bytes:
+    if x is None:
+        return b""
+    return _tensor_map(x.data_ptr(), x.numel() // x.shape[-1], x.shape[-1], x.itemsize, box_rows, box_bytes)
+
+
+@functools.lru_cache(maxsize=8192)  # the allocator hands out the same addresses in every step
+def _tensor_map(
+    address: int, rows: int, columns: int, item_bytes: int, box_rows: int, box_bytes: int
+) -> bytes:
+    """Coordinates (column, row, window, FAR) name row `row + window - FAR`, as `Box` in _hopper.cuh expects.
+
+    Strides are unsigned, so the last one subtracts by overflowing 64 bits. Moving the address back
+    instead would fault: a load that is cut off touches it.
+    """
+    kind = {1: "UINT8", 2: "BFLOAT16", 4: "FLOAT32"}[item_bytes]  # the type matters only for adding
+    stride = columns * item_bytes
+    tensor_map = _call(
+        driver.cuTensorMapEncodeTiled,
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
+        4,
+        address,
+        [driver.cuuint64_t(size) for size in (columns, FAR, rows + 1, FAR + 1)],
+        [driver.cuuint64_t(size) for size in (stride, stride, 2**64 // FAR - stride)],
+        [driver.cuuint32_t(size) for size in (box_bytes // item_bytes, box_rows, 1, 1)],
+        [driver.cuuint32_t(1)] * 4,
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{'128B' if box_bytes == 128 else 'NONE'}"),
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return ctypes.string_at(tensor_map.getPtr(), 128)
+
+
+def _call(function: Any, *arguments: object) -> Any:
+    status, *results = function(*arguments)
+    if int(status):
+        raise RuntimeError(f"{function.__name__} failed with {status.name}")
+    return results[0] if results else None

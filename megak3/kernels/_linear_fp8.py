@@ -1,0 +1,39 @@
+"""A projection's three GEMMs in FP8: those of a single expert that gets every token."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from megak3.kernels import _fp8_triton as quantised
+from megak3.kernels._gemm_cuda import Job, gemm
+from megak3.kernels.fp8 import Scaled
+from megak3.kernels.weight_grad import AddInto
+
+ONLY_GROUP = range(1)
+
+
+class Input:
+    """Quantises x once, for all the weights that project it."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.rows = quantised.by_rows(x.contiguous())
+        self.ends = torch.full((1,), len(x), dtype=torch.int32, device=x.device)
+
+    @cached_property
+    def columns(self) -> Scaled:
+        return quantised.transpose(self.rows, self.ends)
+
+    def project(self, weight: Tensor) -> Tensor:
+        out = weight.new_empty(len(self.rows.values), len(weight))
+        gemm(Job.STORE, self.rows, quantised.weight(weight), out, self.ends, ONLY_GROUP, b_rows_summed=False)
+        return out
+
+    def project_back(self, weight: Tensor, onto: Tensor | None) -> Tensor:
+        out = weight.new_empty(len(self.rows.values), weight.shape[1]) if onto is None else onto
+        job = Job.STORE if onto is None else Job.ADD
+        gemm(job, self.rows, quantised.transposed_weight(weight), out, self.ends, ONLY_GROUP)
+        return out
+
+    def outer(self, other: "Input") -> AddInto:
+        return lambda buffer: gemm(Job.ADD_OUTER, self.columns, other.columns, buffer, self.ends, ONLY_GROUP)
