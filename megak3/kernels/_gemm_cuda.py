@@ -166,6 +166,8 @@ def _device(index: int) -> tuple[driver.CUcontext, int]:
 def _matrix(x: Tensor | None, box_rows: int, box_bytes: int = 128) -> bytes:
     if x is None:
         return b""
+    if not x.is_contiguous():
+        raise ValueError(f"a GEMM got shape {tuple(x.shape)} with strides {x.stride()}; make it contiguous")
     return _tensor_map(x.data_ptr(), x.numel() // x.shape[-1], x.shape[-1], x.itemsize, box_rows, box_bytes)
 
 

@@ -23,7 +23,7 @@ class Scaled(NamedTuple):
 
 
 def enable_fp8(weight: Tensor) -> None:
-    """Run this parameter's GEMMs in FP8 wherever the kernels can. Its two FP8 copies are kept between uses."""
+    """Run this parameter's GEMMs in FP8 wherever the kernels can. It keeps two FP8 copies between uses."""
     vars(weight)["fp8_copies"] = {}
 
 
