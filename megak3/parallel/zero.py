@@ -52,7 +52,7 @@ class Zero:
         # With each idle buffer goes the wait for the reduction that last used it.
         self._idle: deque[tuple[Tensor, Callable[[], None]]] = deque((b, lambda: None) for b in self.buffers)
         self._borrowed: dict[nn.Module, Tensor] = {}
-        self._side = SideStream(like.device)
+        self._side, self._span = SideStream(like.device), self.buckets[0].group.meter.span
 
     def pieces(self, kind: str) -> list[Piece]:
         """This rank's share of "weight", "grad", or one of the optimizer's kinds of state."""
@@ -109,13 +109,15 @@ class Zero:
         while self._reducing:
             self._reducing.pop().wait()
         for _, join in self._idle:
-            join()
+            with self._span("wait", "dp"):
+                join()
 
     def _borrow(self, unit: nn.Module) -> None:
         if unit in self._borrowed or not self._rotating[unit]:
             return
         buffer, join = self._idle.popleft()
-        join()
+        with self._span("wait", "dp"):
+            join()
         self._borrowed[unit] = buffer
         sizes = [len(bucket.values) for bucket in self._rotating[unit]]
         for bucket, whole in zip(
