@@ -16,8 +16,12 @@ __all__ = ["main"]
 # Those that take a recipe parse their own flags, since the recipe supplies the defaults.
 RECIPE_COMMANDS = {
     "train": ("train:train", "Train a recipe, or resume it"),
+    "plan": ("plan:plan", "Predict memory and speed for each layout, with no GPU"),
+    "rehearse": ("plan:rehearse", "Run one rank of a large job on one GPU"),
+    "profile": ("profile:profile", "Run layouts for a few steps, and rank them"),
 }
 COMMANDS = RECIPE_COMMANDS | {
+    "calibrate": ("plan:calibrate", "Measure this GPU's kernel rates for `plan`"),
     "prepare": ("prepare:prepare", "Turn text into token files"),
     "eval": ("evaluate:evaluate", "Measure a model's loss on token files"),
     "export": ("convert:export", "Write weights in the released Hugging Face layout"),

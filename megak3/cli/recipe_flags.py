@@ -37,3 +37,20 @@ def parse(command: str, options: type[Options], argv: Sequence[str]) -> tuple[Re
             "--init-from brings the model's config with it; leave out the --model flags, except --model.mtp"
         )
     return flags.recipe, flags.own
+
+
+def flags_between(base: Any, new: Any, prefix: str = "") -> list[str]:
+    """The command-line words that turn the recipe `base` into `new`."""
+    words: list[str] = []
+    for field in dataclasses.fields(new):
+        old, value = getattr(base, field.name), getattr(new, field.name)
+        name = field.name.replace("_", "-")
+        if old == value or (not prefix and name in ("block", "feed", "objective")):
+            continue
+        if dataclasses.is_dataclass(old) and dataclasses.is_dataclass(value):
+            words += flags_between(old, value, f"{prefix}{name}.")
+        elif isinstance(value, bool):
+            words.append(f"--{prefix}{'' if value else 'no-'}{name}")
+        else:
+            words += [f"--{prefix}{name}", *map(str, value if isinstance(value, tuple) else [value])]
+    return words

@@ -36,13 +36,13 @@ def join_job(layout: Layout, device_choice: str) -> Iterator[Mesh]:
     if ours:
         store, rank, _ = next(dist.rendezvous("env://"))
         backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=_fresh_keys(store, rank, size), rank=rank, world_size=size)
+        dist.init_process_group(backend, store=fresh_keys(store, rank, size), rank=rank, world_size=size)
     yield Mesh(layout, size, dist.get_rank() if size > 1 else 0, device=device, connect=True)
     if ours:
         dist.destroy_process_group()
 
 
-def _fresh_keys(store: dist.Store, rank: int, size: int) -> dist.Store:
+def fresh_keys(store: dist.Store, rank: int, size: int) -> dist.Store:
     """A corner of torchrun's store that no earlier attempt has used.
 
     The store outlives a restart, with the dead ranks' addresses in it, and nodes do not agree on the count

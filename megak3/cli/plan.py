@@ -1,0 +1,220 @@
+"""`megak3 plan`, `megak3 rehearse` and `megak3 calibrate`."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from megak3.cli.recipe_flags import flags_between, parse
+from megak3.cli.tables import print_table
+from megak3.engine.layouts import check_layout
+from megak3.engine.recipe import Recipe
+from megak3.engine.run import with_initial_weights
+from megak3.errors import ConfigError
+from megak3.layers.config import require_positive
+from megak3.parallel import Layout
+from megak3.planner import calibration, rehearsal
+from megak3.planner.hardware import GIB, Cluster, Network, load_gpu
+from megak3.planner.predict import KINDS, Planner, Prediction
+from megak3.planner.profile import layout_name
+from megak3.planner.search import Found, search
+from megak3.planner.standin import micro_batches
+from megak3.planner.stopwatch import own_seconds
+from megak3.planner.units import skeleton
+from megak3.recipes import load_recipe
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    """Predict memory and speed with no GPU, for the recipe's own layout and for the best others."""
+
+    gpus: int
+    gpu: str = "h100"
+    """h100, h200, b200, or a file from `megak3 calibrate`."""
+    network: Network = field(default_factory=Network)
+    headroom: float = 0.1
+    """The fraction of GPU memory left for the CUDA context, NCCL and fragmentation."""
+    top: int = 5
+    """How many layouts to find. With 0, only the recipe's own is predicted."""
+    allow_fp8: bool = False
+    """Also try storing activations in FP8, which rounds the gradients."""
+    json: bool = False
+    """Print JSON in place of the tables."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "", may_be_zero=("top",))
+
+
+def plan(argv: Sequence[str]) -> None:
+    recipe, options = parse("plan", PlanOptions, argv)
+    cluster = Cluster(load_gpu(options.gpu), options.network, options.headroom)
+    recipe, default = with_initial_weights(recipe)[0], load_recipe(argv[0])
+    planner = Planner(recipe, options.gpus, cluster)
+    refusal = planner.refusal(recipe.layout)
+    if refusal and (not options.top or recipe.layout != default.layout):
+        check_layout(recipe, options.gpus)
+    own = None if refusal else planner.predict(recipe.layout, recipe.memory)
+    found = search(planner, options.top, allow_fp8=options.allow_fp8) if options.top else Found([], 0)
+    if not (own or found.arrangements):
+        raise ConfigError(f"no layout suits {options.gpus} GPUs. Under the recipe's own, {refusal}")
+
+    def entry(prediction: Prediction) -> dict[str, Any]:
+        chosen = replace(recipe, layout=prediction.layout, memory=prediction.memory)
+        chosen = replace(chosen, model=default.model) if recipe.init_from else chosen
+        flags = shlex.join(flags_between(default, chosen))
+        return _entry(prediction, planner.recipe, options.gpus) | {"flags": flags, "own": prediction is own}
+
+    unique = {(p.layout, p.memory): p for p in [*found.predictions, *([own] if own else [])]}
+    size = skeleton(replace(recipe, model=replace(recipe.model, mtp=False, vision=None))).size
+    result = {
+        "version": VERSION,
+        "recipe": argv[0],
+        "parameters": {"total": size.parameters, "active": size.active},
+        "gpus": options.gpus,
+        "assumptions": asdict(cluster),
+        "arrangements_searched": found.arrangements,
+        "own_layout_refused": refusal,
+        "layouts": [entry(p) for p in sorted(unique.values(), key=Prediction.merit)],
+    }
+    print(json.dumps(result, indent=1)) if options.json else _show(result, planner.recipe, cluster)
+
+
+def _entry(prediction: Prediction, recipe: Recipe, gpus: int) -> dict[str, Any]:
+    footprint, timing, layout = prediction.footprint, prediction.timing, prediction.layout
+    stages = [
+        {kind: round(footprint.kinds[kind][rank]) for kind in KINDS}
+        | {"peak": round(footprint.peak[rank]), "host": round(footprint.host[rank])}
+        for rank in range(layout.pp)
+    ]
+    entry = {
+        "name": layout_name(layout, gpus),
+        "layout": asdict(layout) | {"dp": layout.dp(gpus)},
+        "memory": asdict(prediction.memory),
+        "micro_batches": micro_batches(recipe.data, layout, gpus),
+        "fits": prediction.problem is None,
+        "reason": prediction.problem,
+        "peak_bytes": round(footprint.peak.max()),
+        "stage_bytes": stages,
+    }
+    return entry | (asdict(timing) | {"compute_seconds": timing.compute_seconds.tolist()} if timing else {})
+
+
+def _show(result: dict[str, Any], recipe: Recipe, cluster: Cluster) -> None:
+    size, data, network, entries = result["parameters"], recipe.data, cluster.network, result["layouts"]
+    print(
+        f"{result['recipe']}: {size['total']:,} parameters ({size['active']:,} active), "
+        f"{data.global_batch:,} sequences of {data.seq_len:,} tokens in a step.\n"
+        f"Predictions for {result['gpus']:,} × {cluster.gpu.name} with "
+        f"{cluster.usable_bytes / GIB:.1f} GiB usable, "
+        f"{network.node_gpus} in a node, {network.gbit_s:g} Gbit/s each between nodes.\n"
+        f"Kernel rates: {cluster.gpu.source}.\n"
+    )
+    if fitting := [entry for entry in entries if entry["fits"]]:
+        columns = (
+            "#",
+            "Layout",
+            "Memory policy",
+            "Peak GiB",
+            "Step s",
+            "Tokens/s",
+            "MFU",
+            "Bubble",
+            "Waiting",
+        )
+        print_table(columns, [_cells(place, entry) for place, entry in enumerate(fitting, 1)])
+    for entry in (entry for entry in entries if not entry["fits"]):
+        print(f"Does not fit: {_name(entry)} ({_policy(entry)})\n  {entry['reason']}")
+    if result["own_layout_refused"]:
+        print(f"The recipe's own layout cannot run: {result['own_layout_refused']}")
+    if result["arrangements_searched"] and not fitting:
+        print(f"None of {result['arrangements_searched']} arrangements fits. Try more GPUs, or --allow-fp8.")
+
+    shown = next((entry for entry in entries if entry["own"] and recipe.layout != Layout()), entries[0])
+    print(f"\nGiB on each pipeline rank under {shown['name']}:")
+    stages = [
+        [str(rank), *(f"{n / GIB:,.1f}" for n in s.values())] for rank, s in enumerate(shown["stage_bytes"])
+    ]
+    print_table(("rank", *shown["stage_bytes"][0]), stages)
+    if shown["fits"]:
+        sent = ", ".join(
+            f"{axis} {count / 1e9:,.3g}" if count < 1e12 else f"{axis} {count / 1e9:,.0f}"
+            for axis, count in shown["traffic"].items()
+            if count
+        )
+        print(f"GB that rank {shown['rank']} sends in a step: {sent or 'none'}")
+        print(f"To train with it: megak3 train {shlex.quote(result['recipe'])} {shown['flags']}".rstrip())
+
+
+def _name(entry: dict[str, Any]) -> str:
+    return entry["name"] + " (the recipe's)" * entry["own"]
+
+
+def _policy(entry: dict[str, Any]) -> str:
+    memory = entry["memory"]
+    words = [f"{name}={','.join(memory[name])}" for name in ("recompute", "fp8", "offload") if memory[name]]
+    words += [name for name in ("offload_grads", "offload_optimizer") if memory[name]]
+    return " ".join(words + ["no-rebuild"] * (not memory["rebuild"])).replace("_", "-") or "default"
+
+
+def _cells(place: int, entry: dict[str, Any]) -> list[str]:
+    return [
+        *(str(place), _name(entry), _policy(entry), f"{entry['peak_bytes'] / GIB:.1f}"),
+        *(f"{entry['step_seconds']:.2f}", f"{entry['tokens_per_s']:,.0f}"),
+        *(f"{entry[name]:.1%}" for name in ("mfu", "bubble", "waiting")),
+    ]
+
+
+@dataclass(frozen=True)
+class RehearseOptions:
+    """Run one rank of a large job here, with stand-ins for the others, and compare with the plan."""
+
+    gpus: int
+    """In the whole job."""
+    rank: int = 0
+    micro_batches: int | None = None
+    """In the measured step. Default: as few as bring this rank to its peak memory."""
+    gpu: str = "h100"
+    """What the plan assumes: h100, h200, b200, or a file from `megak3 calibrate`."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "", may_be_zero=("rank",))
+
+
+def rehearse(argv: Sequence[str]) -> None:
+    recipe, options = parse("rehearse", RehearseOptions, argv)
+    cluster, gpus, rank = Cluster(load_gpu(options.gpu)), options.gpus, options.rank
+    recipe = rehearsal.shortened(with_initial_weights(recipe)[0], gpus, rank, options.micro_batches)
+    peak, seconds = Planner(recipe, gpus, cluster).of_rank(rank)
+    count = micro_batches(recipe.data, recipe.layout, gpus)
+    print(
+        f"Rank {rank} of {layout_name(recipe.layout, gpus)}: one step of {count} micro-batch(es)\n",
+        flush=True,
+    )
+    measured = rehearsal.rehearse(recipe, gpus, rank)
+    parts = sorted(own_seconds(measured.spans).items())
+    print_table(("Part", "Seconds"), [(" ".join(part), f"{s:.3f}") for part, s in parts if part[0] != "wait"])
+    rows = [
+        ("Peak GiB", f"{measured.peak_bytes / GIB:.2f}", f"{peak / GIB:.2f}"),
+        ("Compute seconds", f"{measured.compute_seconds:.3f}", f"{seconds:.3f}"),
+    ]
+    print_table(("", f"Measured on {measured.device}", f"Predicted for {cluster.gpu.name}"), rows)
+
+
+def calibrate(out: Path, /, peak_tflops: float | None = None, nvlink_gb_s: float = 450.0) -> None:
+    """Measure this GPU's kernel rates, for `plan --gpu OUT`. It needs about 32 GiB of GPU memory.
+
+    Args:
+        out: The JSON file to write.
+        peak_tflops: The dense bf16 rate on the data sheet, for MFU. Common GPUs are known.
+        nvlink_gb_s: Between the GPUs of a node, in each direction. It is recorded, not measured.
+    """
+    if out.is_dir() or not out.parent.is_dir():
+        raise ConfigError(f"{out} must name a file in a directory that exists")
+    if min(nvlink_gb_s, 1 if peak_tflops is None else peak_tflops) <= 0:
+        raise ConfigError("--peak-tflops and --nvlink-gb-s must be positive")
+    calibration.calibrate(peak_tflops, nvlink_gb_s).save(out)
+    print(f"Wrote {out}; use it with `megak3 plan RECIPE --gpu {shlex.quote(str(out))}`")

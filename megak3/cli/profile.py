@@ -1,0 +1,149 @@
+"""`megak3 profile`."""
+
+import json
+import logging
+import math
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, get_args, get_type_hints
+
+import torch
+
+from megak3.cli.recipe_flags import flags_between, parse
+from megak3.cli.tables import print_table
+from megak3.engine.feed import TextFeed
+from megak3.engine.launch import world_size
+from megak3.engine.layouts import arrangements, check_layout, layout_problem
+from megak3.engine.recipe import Recipe
+from megak3.engine.run import with_initial_weights
+from megak3.errors import ConfigError, TrainingError
+from megak3.layers.config import require_positive
+from megak3.parallel import Layout, Mesh
+from megak3.planner.jobs import open_jobs
+from megak3.planner.profile import Row, ranked, sweep
+from megak3.planner.report import COLUMNS, cells, render
+from megak3.recipes import load_recipe
+
+logger = logging.getLogger("megak3")
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Options:
+    """Train a few steps under each layout, and rank them. Writes profile.json and report.html."""
+
+    nproc: int = 1
+    """Ranks to start. Under torchrun, each launched process starts this many."""
+    out: Path | None = None
+    """Default: profiles/RECIPE."""
+    layouts: tuple[str, ...] = ()
+    """Changes to the recipe's layout, as in `pp=2,vp=2 tp=2,zero=2`. Default: all legal pp, tp, cp and ep."""
+    repeats: int = 3
+    """Timed steps for each layout."""
+    timeout: float = 600.0
+    """Seconds for each layout, compiling included."""
+    traces: bool = False
+    """Also write a Perfetto trace for each layout, in DIR/traces."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "")
+        if not 0 < self.timeout < math.inf:
+            raise ConfigError(f"timeout={self.timeout} must be a positive number of seconds")
+
+
+def profile(argv: Sequence[str]) -> None:
+    recipe, options = parse("profile", Options, argv)
+    ranks, out = options.nproc * world_size(), options.out or Path("profiles", Path(argv[0]).stem)
+    layouts = _layouts(recipe, options, ranks)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(
+            f"cannot make the directory {out}: {error.strerror}; choose another --out"
+        ) from error
+
+    rows: list[Row] = []
+    result: dict[str, Any] = {"version": VERSION, "recipe": argv[0], "ranks": ranks}
+    result |= {"repeats": options.repeats, "torch": torch.__version__}
+    with open_jobs(options.nproc) as jobs:
+        load, traces = partial(_load, list(argv)), out / "traces" if options.traces else None
+        for row in sweep(
+            jobs, load, layouts, repeats=options.repeats, timeout=options.timeout, traces=traces
+        ):
+            rows = ranked([*rows, row])
+            speed = row["error"] or f"{row['tokens_per_s']:,.0f} tokens/s"
+            logger.info("%d/%d %s: %s", len(rows), len(layouts), row["name"], speed)
+            best = replace(recipe, layout=Layout(**rows[0]["layout"]))
+            result |= {
+                "command": None if rows[0]["error"] else _command(argv[0], best, ranks),
+                "layouts": rows,
+            }
+            (out / "profile.json").write_text(json.dumps(result, indent=1), encoding="utf-8")
+            (out / "report.html").write_text(render(result), encoding="utf-8")
+    if rows:
+        print_table(COLUMNS, [cells(place, row) for place, row in enumerate(rows, 1)])
+        if not result["command"]:
+            raise TrainingError(f"no layout ran; the reasons are in {out / 'report.html'}")
+        print(f"The report is {out / 'report.html'}. The fastest layout:\n{result['command']}")
+
+
+def _load(argv: Sequence[str]) -> Recipe:
+    return parse("profile", Options, argv)[0]
+
+
+def _layouts(recipe: Recipe, options: Options, ranks: int) -> list[Layout]:
+    """Also finds, before any rank starts, whatever would make every layout fail."""
+    recipe, _ = with_initial_weights(recipe)
+    here, gpus = options.nproc * int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
+    if (recipe.device == "cuda" or (recipe.device == "auto" and gpus)) and gpus < here:
+        raise ConfigError(
+            f"{here} rank(s) on this node, but {gpus} GPU(s); lower --nproc or use --device cpu"
+        )
+    named = list(dict.fromkeys(_changed(recipe.layout, text, ranks) for text in options.layouts))
+    legal = [
+        layout
+        for layout in ([] if named else arrangements(recipe.layout, ranks))
+        if not layout_problem(replace(recipe, layout=layout), ranks)
+    ]
+    for layout in named or ([] if legal else [recipe.layout]):
+        check_layout(replace(recipe, layout=layout), ranks)
+    if recipe.feed is TextFeed:
+        TextFeed(recipe, recipe.build_model(Mesh())).close()
+    return named or legal
+
+
+def _changed(layout: Layout, text: str, ranks: int) -> Layout:
+    """dp is always what is left, but may be written too, as the rows' names have it."""
+    fields, types = asdict(layout), get_type_hints(Layout) | {"dp": int}
+    for setting in text.replace(",", " ").split():
+        name, _, word = setting.partition("=")
+        value = int(word) if word.isdecimal() else word
+        if name not in types:
+            raise ConfigError(f"--layouts {text}: {name!r} is not one of {', '.join(types)}")
+        choices = get_args(types[name])
+        if value not in choices and (choices or not isinstance(value, int)):
+            wanted = " or ".join(map(str, choices)) or "a whole number"
+            raise ConfigError(f"--layouts {text}: {name} must be {wanted}, not {word!r}")
+        fields[name] = value
+    dp = fields.pop("dp", None)
+    changed = Layout(**fields)
+    if dp not in (None, changed.dp(ranks)):
+        raise ConfigError(
+            f"--layouts {text}: on {ranks} rank(s), the other axes' product leaves dp={changed.dp(ranks)}"
+        )
+    return changed
+
+
+def _command(name: str, recipe: Recipe, ranks: int) -> str:
+    nodes = world_size() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    launcher = ["torchrun", "--nproc-per-node", str(ranks // nodes)]
+    if nodes > 1:
+        meeting = f"{os.environ['MASTER_ADDR']}:29400"
+        launcher += ["--nnodes", str(nodes), "--rdzv-backend", "c10d", "--rdzv-endpoint", meeting]
+    start = [*launcher, "-m", "megak3"] if ranks > 1 else ["megak3"]
+    return shlex.join([*start, "train", name, *flags_between(load_recipe(name), recipe)])

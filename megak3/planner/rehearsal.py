@@ -1,0 +1,82 @@
+"""Runs one rank of any layout for real, on one device, with stand-ins for all the others."""
+
+import gc
+from dataclasses import dataclass, replace
+from typing import cast
+
+import torch
+
+from megak3.engine.launch import pick_device
+from megak3.engine.layouts import check_layout
+from megak3.engine.recipe import Recipe
+from megak3.engine.trainer import Trainer
+from megak3.errors import ConfigError, TrainingError
+from megak3.parallel.init import initialize
+from megak3.parallel.sharding import pieces_of
+from megak3.planner.standin import RandomFeed, StandInMesh, alone, micro_batches
+from megak3.planner.stopwatch import Span, Stopwatch, device_name, peak_bytes
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """Of one step, the optimizer included."""
+
+    device: str
+    peak_bytes: int
+    spans: list[Span]
+    sent: dict[str, int]
+
+    @property
+    def compute_seconds(self) -> float:
+        """Without the time that the stand-ins took."""
+        return sum(span.own for span in self.spans if span.category != "wait")
+
+
+def shortened(recipe: Recipe, world_size: int, rank: int, count: int | None = None) -> Recipe:
+    """The recipe with `count` micro-batches in a step; by default, as few as bring `rank` to its peak."""
+    check_layout(recipe, world_size)
+    recipe = recipe.at(recipe.last_step)
+    layout, data = recipe.layout, recipe.data
+    if not 0 <= rank < world_size:
+        raise ConfigError(f"rank={rank} must be from 0 to {world_size - 1}")
+    if count is None:
+        later = layout.pp - 1 - rank // (world_size // layout.pp)
+        simple = layout.vp == 1 and layout.schedule == "1f1b"
+        count = min(micro_batches(data, layout, world_size), later + 3 if simple else 3 * layout.pp)
+    return replace(recipe, data=replace(data, global_batch=count * data.micro_batch * layout.dp(world_size)))
+
+
+def rehearse(recipe: Recipe, world_size: int, rank: int, *, warm_ups: int = 1) -> Rehearsal:
+    """Before the measured step come `warm_ups` steps of one micro-batch, which compile the kernels."""
+    device = pick_device(recipe.device)
+    gc.collect()  # an earlier rehearsal's trainer has reference cycles
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+    recipe, watch = replace(alone(recipe), steps=max(recipe.steps, warm_ups + 1)), Stopwatch(device)
+    try:
+        trainer = Trainer(recipe, StandInMesh(recipe.layout, world_size, rank, device=device, meter=watch))
+        _initialize(trainer)
+        feed = cast(RandomFeed, trainer.feed)
+        count, feed.count = feed.count, 1
+        for step in range(1, warm_ups + 1):
+            trainer.step(step)
+        feed.count = count
+        watch.sent.clear()
+        with watch.recording() as spans:
+            norm = trainer.step(warm_ups + 1)["grad_norm"]
+    except torch.OutOfMemoryError as error:
+        raise TrainingError(
+            f"rank {rank} does not fit; `megak3 plan` finds layouts that do. {error}"
+        ) from None
+    if not norm.isfinite():
+        raise TrainingError(f"rank {rank}'s gradient is not finite, so its timing would not be a real step's")
+    return Rehearsal(device_name(device), peak_bytes(device), spans, dict(watch.sent))
+
+
+def _initialize(trainer: Trainer) -> None:
+    """No peer will send its shards, so this rank makes the whole of its weights."""
+    pieces = (piece for parameter in trainer.model.parameters() for piece in pieces_of(parameter))
+    initialize(pieces, trainer.recipe.seed, trainer.mesh.device)
+    for bucket in trainer.zero.buckets:
+        bucket.state["weight"].copy_(bucket.shard(bucket.values))

@@ -1,0 +1,212 @@
+"""Runs the engine's own code on the meta device, and notes its memory, work and traffic."""
+
+import functools
+import gc
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from megak3.engine.recipe import Recipe
+from megak3.parallel import Group, Layout
+from megak3.parallel.group import Meter, Pending
+from megak3.planner.hardware import Cluster
+from megak3.planner.sketches import Sketches
+from megak3.planner.standin import StandInGroup, StandInMesh
+
+_MATMULS = {"mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_"}
+_GATHERS = {"index", "index_select", "take", "gather", "embedding"}
+_SCATTERS = {"index_put_", "index_add_", "scatter_"}
+_OVERWRITES = {"copy_", "zero_", "fill_", "_foreach_copy_", "_foreach_zero_"}
+
+
+@dataclass
+class Reading:
+    """What happened inside `Tracer.reading`. Memory is relative to its start."""
+
+    compute: float = 0.0
+    waiting: float = 0.0
+    """Seconds of communication that the computation does not hide."""
+    networking: float = 0.0
+    """Seconds of communication between nodes, hidden or not."""
+    launches: float = 0
+    source_bytes: float = 0
+    """Memory traffic that each further AttnRes source would add."""
+    host_bytes: float = 0
+    grown: float = 0
+    peak: float = 0
+
+
+class Tracer(Meter):
+    """A clock that kernels and transfers advance at the cluster's rates, and a count of live bytes."""
+
+    def __init__(self, recipe: Recipe, cluster: Cluster) -> None:
+        super().__init__()
+        self.cluster = cluster
+        self.compute = self.waiting = self.networking = 0.0
+        self.launches = self.source_bytes = self.host_bytes = self.live = self.peak = 0
+        self.work: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+        """By the outermost span that it was done in."""
+        self._spans: list[tuple[str, str]] = []
+        self._link_free: defaultdict[str, float] = defaultdict(float)
+        self._sizes: dict[weakref.ref[torch.UntypedStorage], int] = {}
+        self._mode, self._sketches = _Mode(self), Sketches(self, getattr(recipe.block, "__globals__", {}))
+
+    def mesh(self, layout: Layout, world_size: int, rank: int = 0) -> StandInMesh:
+        return _TracedMesh(layout, world_size, rank, device="meta", meter=self)
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Counts only what is allocated inside. Python's collector rests, so that results repeat."""
+        self._sizes, self.live, collecting = {}, 0, gc.isenabled()
+        gc.disable()
+        try:
+            with self._sketches.installed(), self._mode:
+                yield
+        finally:
+            if collecting:
+                gc.enable()
+
+    @contextmanager
+    def reading(self) -> Iterator[Reading]:
+        totals = ("compute", "waiting", "networking", "launches", "source_bytes", "host_bytes")
+        reading, before, base = Reading(), [getattr(self, name) for name in totals], self.live
+        self.peak = base
+        yield reading
+        for name, start in zip(totals, before, strict=True):
+            setattr(reading, name, getattr(self, name) - start)
+        reading.grown, reading.peak = self.live - base, self.peak - base
+
+    @contextmanager
+    def span(self, category: str, name: str) -> Iterator[None]:
+        self._spans.append((category, name))
+        try:
+            yield
+        finally:
+            self._spans.pop()
+
+    def launch(self, tensors: Sequence[Tensor | None], **flops: float) -> None:
+        work = flops | {"bytes": sum(x.nbytes for x in tensors if x is not None), "launches": 1}
+        self.work[self._spans[0] if self._spans else ("other", "step")].update(work)
+        self.compute += self.cluster.gpu.seconds(work)
+        self.launches += 1
+
+    def transfer(self, group: Group, sent: int, ring: bool) -> object:
+        """Transfers on one axis queue up. The result's `wait` stops the clock until this one is done."""
+        start = max(self.compute + self.waiting, self._link_free[group.axis])
+        seconds = self.cluster.transfer_seconds(sent, group.ranks, ring=ring)
+        done = self._link_free[group.axis] = start + seconds
+        self.networking += seconds * (
+            len({rank // self.cluster.network.node_gpus for rank in group.ranks}) > 1
+        )
+
+        def wait() -> None:
+            self.waiting = max(self.waiting, done - self.compute)
+
+        return SimpleNamespace(wait=wait)
+
+    def allocated(self, x: Tensor) -> None:
+        storage = x.untyped_storage()
+        if (reference := weakref.ref(storage, self._freed)) not in self._sizes:
+            self._sizes[reference] = storage.nbytes()
+            self.live += storage.nbytes()
+            self.peak = max(self.peak, self.live)
+
+    def _freed(self, reference: weakref.ref[torch.UntypedStorage]) -> None:
+        self.live -= self._sizes.pop(reference, 0)
+
+
+class _TracedGroup(StandInGroup):
+    def _start(self, sent: int, collective: Any, *args: object) -> Pending:
+        pending = super()._start(sent, collective, *args)
+        if sent:
+            ring = collective not in (None, dist.all_to_all_single)
+            pending.works = [cast(Tracer, self.meter).transfer(self, sent, ring)]
+        return pending
+
+
+class _TracedMesh(StandInMesh):
+    group_type = _TracedGroup
+
+
+class _Mode(TorchDispatchMode):
+    """Sees torch's own operators. It remembers shapes, since most of torch's meta kernels are slow."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self.tracer = tracer
+        self._shapes: dict[object, tuple[Any, ...]] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled here, and importing torch's compiler takes seconds
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, (name, views, mutates) = kwargs or {}, _describe(op)
+        if views:
+            return op(*args, **kwargs)
+        inputs = _tensors(args)
+        if not mutates or not any(x.is_meta for x in inputs):
+            result = self._result(op, args, kwargs)
+            outputs = [x for x in _tensors([result]) if x.is_meta]
+            for x in outputs:
+                self.tracer.allocated(x)
+        elif name == "copy_" and args[0].device != args[1].device:
+            self.tracer.host_bytes += args[0].nbytes
+            return args[0]
+        else:  # there are no values to change
+            result = kwargs.get("out", args[0]) if op._schema.returns else None
+            outputs = _tensors([kwargs.get("out", args[0])])
+        if outputs and "empty" not in name:
+            self._charge(name, inputs, outputs)
+        return result
+
+    def _result(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        key = op, _signature(args), _signature(list(kwargs.items()))
+        if known := self._shapes.get(key):
+            return torch.empty_strided(*known[:2], dtype=known[2], device="meta")
+        result = op(*args, **kwargs)
+        if isinstance(result, Tensor) and result.is_meta:
+            self._shapes[key] = result.shape, result.stride(), result.dtype
+        return result
+
+    def _charge(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        flops = {"matmul": 2 * outputs[0].numel() * inputs[-1].shape[-2]} if name in _MATMULS else {}
+        if name in _GATHERS:
+            inputs = outputs
+        elif name in _SCATTERS:
+            inputs, outputs = inputs[1:], inputs[1:] * 2
+        elif name in _OVERWRITES:
+            outputs = []
+        elif name.startswith("new_") or name.endswith("_like"):
+            inputs = []
+        self.tracer.launch([*inputs, *outputs], **flops)
+
+
+@functools.cache
+def _describe(op: Any) -> tuple[str, bool, bool]:
+    name = op.overloadpacket.__name__
+    return (
+        name,
+        op.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in op.tags,
+        op._schema.is_mutable,
+    )
+
+
+def _tensors(values: Sequence[Any]) -> list[Tensor]:
+    nested = (value if type(value) in (list, tuple) else (value,) for value in values)
+    return [x for each in nested for x in each if isinstance(x, Tensor)]
+
+
+def _signature(value: Any) -> object:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.is_meta
+    return tuple(map(_signature, value)) if isinstance(value, (list, tuple)) else (type(value), value)

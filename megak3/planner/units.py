@@ -1,0 +1,225 @@
+"""What each unit of a model costs under a layout, from tracing one unit of each kind."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megak3.engine.backprop import Backprop
+from megak3.engine.recipe import Recipe
+from megak3.engine.store import MemoryConfig
+from megak3.engine.worker import TrainingWorker
+from megak3.kernels.attn_res import accumulate_grad_in_place
+from megak3.kernels.backend import wide
+from megak3.model import Model
+from megak3.parallel import Group, Layout, Mesh
+from megak3.parallel.host import SideStream
+from megak3.parallel.pipeline.schedule import Action
+from megak3.parallel.pipeline.stages import Stages
+from megak3.parallel.sharding import sharding_of
+from megak3.planner.hardware import Cluster
+from megak3.planner.standin import RandomFeed
+from megak3.planner.trace import Reading, Tracer
+
+PASSES = ("forward", "backward", "weights")
+TRACED_SOURCES = 2
+
+
+class Costs(NamedTuple):
+    """For one micro-batch. The first five have a value for each of the PASSES; the rest are bytes."""
+
+    compute: np.ndarray
+    waiting: np.ndarray
+    networking: np.ndarray
+    launches: np.ndarray
+    copying: np.ndarray
+    """Seconds of copies to and from the host, which run beside the computation."""
+    kept: np.ndarray
+    """From forward until backward."""
+    offloaded: np.ndarray
+    deferred: np.ndarray
+    """From backward until the weight gradients."""
+    forward_peak: np.ndarray
+    backward_peak: np.ndarray
+    standing: np.ndarray
+    """What all units share: spare expert slots, and activations on their way to or from the host."""
+
+
+class State(NamedTuple):
+    """Bytes on one rank, and the seconds that ZeRO's collectives take."""
+
+    weights: np.ndarray
+    optimizer: np.ndarray
+    whole_grads: np.ndarray
+    shared_grads: np.ndarray
+    """The part of `whole_grads` that other ranks have too."""
+    grad_shards: np.ndarray
+    reducing: np.ndarray
+    gathering: np.ndarray
+
+
+class Trace(NamedTuple):
+    passes: tuple[Reading, Reading, Reading]
+    standing: float
+    sent: Counter[str]
+
+
+class Units:
+    """Arrays have a row for each unit. Traces run on the shortest model that has every kind of unit."""
+
+    def __init__(self, recipe: Recipe, cluster: Cluster) -> None:
+        self.recipe, self.cluster = recipe, cluster
+        self.model = skeleton(recipe)
+        kinds = _kinds(self.model)
+        for layers in range(1, recipe.model.num_layers + 1):
+            mla = recipe.model.mla_layers and tuple(i for i in recipe.model.mla_layers if i < layers)
+            self._short = replace(recipe, model=replace(recipe.model, num_layers=layers, mla_layers=mla))
+            if set(kinds) <= set(short := _kinds(skeleton(self._short))):
+                break
+        self._examples, self._rows = np.unique([short.index(kind) for kind in kinds], return_inverse=True)
+        self.closes = np.array([unit.closes for unit in self.model.units])
+        self._sources = np.array([len(self.model.stages.reads(unit)) for unit in range(len(kinds))])
+        self._flops = [unit.size().training_flops([recipe.data.seq_len]) for unit in self.model.units]
+        self._tracer = Tracer(recipe, cluster)
+        self._traces: dict[Hashable, Trace] = {}
+        self.stages, self.mesh = functools.cache(self._stages), functools.cache(Mesh)
+        self.state, self.costs = functools.cache(self._state), functools.cache(self._costs)
+        self.bench = functools.cache(self._bench)
+
+    def sent(self, layout: Layout, memory: MemoryConfig, units: list[int]) -> Counter[str]:
+        """The bytes that these units send for one micro-batch, by axis."""
+        return sum(
+            (self._trace(self._examples[self._rows[u]], layout, memory).sent for u in units), Counter()
+        )
+
+    def _stages(self, pp: int, vp: int) -> Stages:
+        return Stages(self._flops, self.closes.tolist(), pp, vp)
+
+    def _bench(self, tp: int, cp: int, ep: int) -> Backprop:
+        """The short model on as few ranks as have these axes. Raises if the layers refuse them."""
+        layout = Layout(tp=tp, cp=cp, ep=ep, dispatch=self.recipe.layout.dispatch)
+        mesh = self._tracer.mesh(layout, math.lcm(tp * cp, ep))
+        recipe = replace(self._short, layout=layout, memory=replace(self.recipe.memory, offload_grads=False))
+        return Backprop(recipe, recipe.build_model(mesh))
+
+    def _state(self, layout: Layout, world_size: int) -> State:
+        model, mesh = self.bench(layout.tp, layout.cp, layout.ep).model, self.mesh(layout, world_size)
+        names = {id(group): name for name, group in vars(model.mesh).items() if isinstance(group, Group)}
+
+        @functools.cache
+        def link(name: str) -> float:
+            """Seconds for each byte of a buffer that is gathered or reduced, without the latency."""
+            group = getattr(mesh, name)
+            times = [self.cluster.transfer_seconds(n, group.ranks, ring=True) for n in (0, 1e9)]
+            return (times[1] - times[0]) / 1e9 * (1 - 1 / group.size)
+
+        rows = np.zeros((len(self._examples), len(State._fields)))
+        for row, unit in zip(rows, self._examples, strict=True):
+            for parameter in model.units[unit].parameters():
+                sharding, size = sharding_of(parameter), parameter.nbytes
+                name, master = (
+                    names[id(sharding.replicas)],
+                    parameter.numel() * wide(parameter.dtype).itemsize,
+                )
+                replicas, grad = getattr(mesh, name).size, master * (sharding.rule != "frozen")
+                state = master * {"frozen": 1, "muon": 2}.get(sharding.rule, 3) / replicas
+                row += (
+                    size,
+                    state,
+                    grad,
+                    grad * (replicas > 1),
+                    grad / replicas,
+                    grad * link(name),
+                    size * link(name),
+                )
+        return State(*rows[self._rows].T)
+
+    def _costs(self, layout: Layout, memory: MemoryConfig) -> Costs:
+        traces = [self._trace(unit, layout, memory) for unit in self._examples]
+
+        def column(name: str) -> np.ndarray:
+            return np.array([[getattr(reading, name) for reading in t.passes] for t in traces])[self._rows]
+
+        mixing = column("source_bytes") * (self._sources[:, None] - TRACED_SOURCES)
+        grown, peak, copied = column("grown"), column("peak"), column("host_bytes")
+        return Costs(
+            compute=column("compute") + mixing / self.cluster.gpu.rates["bytes"],
+            waiting=column("waiting"),
+            networking=column("networking"),
+            launches=column("launches"),
+            copying=copied / (self.cluster.network.host_gb_s * 1e9),
+            kept=grown[:, 0],
+            offloaded=copied[:, 0],
+            deferred=-grown[:, 2],
+            forward_peak=peak[:, 0],
+            backward_peak=peak[:, 1],
+            standing=np.array([trace.standing for trace in traces])[self._rows] + copied[:, 0],
+        )
+
+    def _trace(self, unit: int, layout: Layout, memory: MemoryConfig) -> Trace:
+        bench = self.bench(layout.tp, layout.cp, layout.ep)
+        layer, defers = bench.model.units[unit], layout.schedule == "deferred"
+        has_experts = any(
+            sharding_of(p).replicas is bench.model.mesh.expert_copies for p in layer.parameters()
+        )
+        key = unit, layout.tp, layout.cp, has_experts and layout.ep, defers, memory.policy(layer.kind)
+        if key not in self._traces:
+            self._traces[key] = _trace_unit(self._short, bench, int(unit), memory, defers)
+        return self._traces[key]
+
+
+def skeleton(recipe: Recipe) -> Model:
+    """With one expert on each rank, the model is built at once."""
+    experts = recipe.model.moe.num_experts
+    return recipe.build_model(Mesh(Layout(ep=experts), experts))
+
+
+def _kinds(model: Model) -> list[Hashable]:
+    """Units that agree in these cost the same, but for the number of blocks that they read."""
+    after_close = [False, *(unit.closes for unit in model.units)]
+    return [(unit.kind, unit.size(), after_close[index]) for index, unit in enumerate(model.units)]
+
+
+def _trace_unit(recipe: Recipe, bench: Backprop, unit: int, memory: MemoryConfig, defers: bool) -> Trace:
+    """Forward runs twice. Only the second time shows what one more micro-batch adds."""
+    model, mesh, tracer = bench.model, bench.model.mesh, bench.model.mesh.meter
+    assert isinstance(tracer, Tracer)
+    batches = [RandomFeed(recipe, model).batch.to(mesh.device)] * 3
+    scales = torch.empty(len(recipe.objective.terms), dtype=torch.float64, device="meta")
+    actions = [Action("weights", 0, 0)] if defers else []
+    worker = TrainingWorker(
+        model, recipe.objective, batches, scales, actions, bench.zero, memory, SideStream(mesh.device)
+    )
+    blocks = [accumulate_grad_in_place(worker.empty(0).requires_grad_()) for _ in range(TRACED_SOURCES)]
+    for block in blocks:
+        block.grad = worker.empty(0)
+
+    def forward(micro_batch: int) -> list[Tensor]:
+        if unit == 0 or model.units[unit - 1].closes:
+            sources = blocks if unit else []
+            worker.forward(unit, micro_batch, sources)
+        else:
+            sources = [*blocks[1:], open_sum := worker.empty(0).requires_grad_()]
+            worker.forward(unit, micro_batch, sources)
+            open_sum.data = open_sum.new_empty(()).expand_as(open_sum)
+        return sources
+
+    mesh._shared.clear()
+    with tracer.tracing():
+        with tracer.reading() as first:
+            alive = [forward(0)]
+        tracer.sent.clear()
+        with tracer.reading() as second:
+            alive.append(forward(1))
+        with tracer.reading() as backward:
+            worker.backward(unit, 1, None if model.units[unit] is model.head else worker.empty(0))
+        with tracer.reading() as weights:
+            if defers:
+                worker.weights(unit, 1)
+    return Trace((second, backward, weights), first.grown - second.grown, tracer.sent.copy())

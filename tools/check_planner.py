@@ -1,0 +1,86 @@
+"""Compare the planner with rehearsals on one 80 GB GPU, in configurations that it was not calibrated on."""
+
+import argparse
+import json
+import logging
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # this checkout's megak3, installed or not
+
+import torch
+
+from megak3 import DataConfig, Layout, MemoryConfig, Recipe
+from megak3.planner.calibration import calibrate
+from megak3.planner.hardware import GIB, Cluster, load_gpu
+from megak3.planner.predict import Planner
+from megak3.planner.rehearsal import rehearse, shortened
+from megak3.planner.stopwatch import own_seconds
+from megak3.recipes import k3, k3_3b, k3_slice, k3_small
+
+ALL = ("all",)
+MEMORY_TOLERANCE, TIME_TOLERANCE = 0.10, 0.15
+FULL = replace(k3(), layout=Layout(pp=16, ep=32, zero=2), memory=MemoryConfig(recompute=ALL))
+
+# A recipe, the GPUs in the job, the rank that is rehearsed, and its micro-batches.
+CASES: dict[str, tuple[Recipe, int, int, int]] = {
+    "small": (k3_small(), 1, 0, 4),
+    "3b": (k3_3b(), 1, 0, 3),
+    "3b-recompute": (replace(k3_3b(), memory=MemoryConfig(recompute=ALL)), 1, 0, 3),
+    "3b-offload": (replace(k3_3b(), memory=MemoryConfig(offload=("moe",))), 8, 0, 2),
+    "3b-interleaved": (
+        replace(k3_3b(), layout=Layout(pp=2, vp=2, tp=2, zero=2), memory=MemoryConfig(fp8=ALL)), 8, 0, 6
+    ),
+    "3b-64k": (replace(k3_3b(), data=DataConfig(seq_len=65536), layout=Layout(cp=4, ep=8)), 8, 3, 3),
+    "slice": (k3_slice(), 8, 0, 3),
+    "k3-last": (FULL, 2048, 2047, 3),
+    "k3-first": (FULL, 2048, 0, 16),
+}  # fmt: skip
+
+
+def check(name: str, cluster: Cluster) -> dict[str, object]:
+    recipe, gpus, rank, count = CASES[name]
+    recipe = shortened(recipe, gpus, rank, count)
+    peak, seconds = Planner(recipe, gpus, cluster).of_rank(rank)
+    measured = rehearse(recipe, gpus, rank, warm_ups=2 if recipe.layout.pp < 16 else 1)
+    memory_error, time_error = peak / measured.peak_bytes - 1, seconds / measured.compute_seconds - 1
+    print(
+        f"| {name} | {measured.peak_bytes / GIB:.2f} | {peak / GIB:.2f} | {memory_error:+.1%} "
+        f"| {measured.compute_seconds:.3f} | {seconds:.3f} | {time_error:+.1%} |",
+        flush=True,
+    )
+    return {
+        "name": name,
+        "peak_bytes": [measured.peak_bytes, peak],
+        "compute_seconds": [measured.compute_seconds, seconds],
+        "parts": {" ".join(part): own for part, own in own_seconds(measured.spans).items()},
+        "within": abs(memory_error) <= MEMORY_TOLERANCE and abs(time_error) <= TIME_TOLERANCE,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    rates = parser.add_mutually_exclusive_group()
+    rates.add_argument("--gpu", default="h100", help="the rates to check: a name, or a calibration file")
+    rates.add_argument("--calibrate", type=Path, metavar="FILE", help="first calibrate, and save that here")
+    parser.add_argument("--json", type=Path, metavar="PATH")
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("the check needs a CUDA GPU, and torch finds none")
+    logging.basicConfig(format="%(message)s", level=logging.INFO)
+    if args.calibrate:
+        calibrate().save(args.calibrate)
+    cluster, rows = Cluster(load_gpu(str(args.calibrate or args.gpu))), []
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}. Rates: {cluster.gpu.source}\n")
+    print(f"| Case | Peak GiB | Predicted | Error | Compute s | Predicted | Error |\n|{'---|' * 7}")
+    for name in args.cases:
+        rows.append(check(name, cluster))
+        if args.json:
+            args.json.write_text(json.dumps({"version": 1, "rows": rows}, indent=1))
+    sys.exit(not all(row["within"] for row in rows))
+
+
+if __name__ == "__main__":
+    main()
