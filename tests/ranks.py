@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "torch.distributed.checkpoint", "pytest"])
+CONTEXT.set_forkserver_preload(["pytest", "megak3.engine.run"])
 
 
 def run_ranks(world_size, function, *args, device="cpu", timeout=300):
@@ -50,8 +50,12 @@ def _rank_main(rank, world_size, folder, device, environment, function, args):
             torch.cuda.set_device(0)
         backend = "nccl" if device == "cuda" else "gloo"
         dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=world_size)
-        (folder / f"result{rank}").write_bytes(pickle.dumps(function(*args)))
-        dist.barrier()
+        result = pickle.dumps(function(*args))
+        if device == "cuda":
+            torch.cuda.synchronize()
+        (folder / f"result{rank}").write_bytes(result)
+        while len(list(folder.glob("result*"))) < world_size:  # leaving early would break a peer's transfer
+            time.sleep(0.01)
     except BaseException:
         (folder / f"error{rank}").write_text(f"rank {rank}: {traceback.format_exc()}")
         os._exit(1)

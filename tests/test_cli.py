@@ -119,6 +119,7 @@ def test_the_fixed_spellings():
         ([ROOT / "tests/compare.py"], "must define a function `recipe()`"),
         (["k3-tiny", "--steps", 0], "steps=0 must be at least 1"),
         (["k3-tiny", "--layout.tp", 2], "must divide the number of ranks, 1"),
+        (["k3-tiny", "--layout.dispatch", "symmetric", "--device", "cpu"], "needs CUDA GPUs"),
         (["k3-tiny", "--data.train", "nowhere"], "nowhere"),
         (["k3-tiny", "--init-from", "nowhere"], "nowhere does not exist"),
         (["k3-tiny", "--init-from", GOLDEN / "text"], "vocab"),

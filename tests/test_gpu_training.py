@@ -28,7 +28,7 @@ ON_GPU = replace(
         mla=MLAConfig(num_heads=4, q_rank=128, kv_rank=128),
         moe=MoEConfig(num_experts=8, top_k=2, expert_width=256, latent_size=256),
     ),
-    data=DataConfig(seq_len=512, global_batch=4, micro_batch=1),
+    data=DataConfig(seq_len=512, global_batch=2, micro_batch=1),
     optimizer=OptimizerConfig(lr=1e-3, grad_clip=0.5, qk_clip=6.9),
     dtype="bfloat16",
     device="cuda",

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from megak3.errors import ConfigError, TrainingError
 from megak3.parallel import Layout, Mesh
+from megak3.parallel.expert import check_dispatch
 
 
 def world_size() -> int:
@@ -32,6 +33,7 @@ def pick_device(choice: str) -> torch.device:
 def join_job(layout: Layout, device_choice: str) -> Iterator[Mesh]:
     """After an error the groups are left as they are: tearing them down would wait for the other ranks."""
     device, size = pick_device(device_choice), world_size()
+    check_dispatch(Mesh(layout, size, device=device))
     ours = size > 1 and not dist.is_initialized()
     if ours:
         store, rank, _ = next(dist.rendezvous("env://"))

@@ -46,7 +46,7 @@ class NextToken:
         if head.mtp and self.mtp_weight is not None:
             embedding = next_rows(sources[0], batch.packing, head.mesh.sequence)
             states.append(head.mtp(states[0], embedding, batch))
-        return [-head.log_probs(*pair).sum() for pair in zip(states, self._targets(batch), strict=True)]
+        return [head.cross_entropy(*pair) for pair in zip(states, self._targets(batch), strict=True)]
 
     def _targets(self, batch: Batch) -> list[Tensor]:
         if self.mtp_weight is None:

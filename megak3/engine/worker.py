@@ -95,7 +95,8 @@ class TrainingWorker(ForwardWorker):
     def backward(self, unit: int, micro_batch: int, grad: Tensor | None) -> None:
         self._task, layer = (unit, micro_batch), self.model.units[unit]
         stash, backward = self._waiting.pop(self._task)
-        with self.span("backward", layer.kind):
+        # On this thread: a hand-over to autograd's own, for every unit, only adds latency.
+        with self.span("backward", layer.kind), torch.autograd.set_multithreading_enabled(False):
             stash.fetch(self.side)
             if (following := self._next.get(self._task)) in self._waiting:
                 self._waiting[following][0].prefetch(self.side)

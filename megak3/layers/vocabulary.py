@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from megak3.kernels.linear import linear
-from megak3.kernels.loss import logit_statistics
+from megak3.kernels.loss import cross_entropy_sum, logit_statistics
 from megak3.kernels.weight_grad import weight_grad
 from megak3.layers.base import Size, Unit
 from megak3.layers.batch import IGNORE, Batch
@@ -39,7 +39,7 @@ class Embedding(Unit):
 
 
 class _Lookup(torch.autograd.Function):
-    """Adds the gradient to the rows that were used, so no table of zeros is ever made."""
+    """Adds the gradient to the rows that were used, so no large table of zeros is ever made."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, rows: Tensor, found: Tensor, trained: Tensor) -> Tensor:
@@ -52,7 +52,11 @@ class _Lookup(torch.autograd.Function):
         rows, trained = ctx.saved_tensors
 
         def add_into(buffer: Tensor) -> None:
-            buffer.index_put_((rows,), grad.where(trained[:, None], 0).to(buffer.dtype), accumulate=True)
+            wanted = grad.where(trained[:, None], 0).to(buffer.dtype)
+            if len(buffer) > len(rows):
+                buffer.index_put_((rows,), wanted, accumulate=True)
+            else:  # a small vocabulary repeats rows often, and index_put_ adds repeats one by one
+                buffer += torch.ops.aten.embedding_dense_backward(wanted, rows, len(buffer), -1, False)
 
         return weight_grad(ctx.weight, add_into), None, None, None
 
@@ -80,6 +84,12 @@ class Head(Unit):
         normaliser, target = all_to_all(statistics, mesh.tp).unflatten(0, (mesh.tp.size, -1)).unbind(2)
         log_probs = target.sum(0) - normaliser.logsumexp(0)
         return log_probs.where(own_share(targets, mesh.sequence) != IGNORE, 0)
+
+    def cross_entropy(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """The sum of -`log_probs`. With the whole vocabulary at hand, that takes one matmul less."""
+        if self.mesh.tp.size > 1:
+            return -self.log_probs(hidden, targets).sum()
+        return cross_entropy_sum(hidden, self.weight, own_share(targets, self.mesh.cp))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Over this rank's slice of the vocabulary."""

@@ -105,8 +105,9 @@ def pieces_of(parameter: Tensor) -> Iterator[Piece]:
 def materialize(module: nn.Module, device: torch.device) -> None:
     """Move from the meta device: buffers become zeros, and parameters, uninitialised, keep their records."""
     for buffer in module.buffers():
-        torch.utils.swap_tensors(buffer, torch.zeros_like(buffer, device=device))
+        torch.utils.swap_tensors(buffer, torch.zeros(buffer.shape, dtype=buffer.dtype, device=device))
     for parameter in module.parameters():
-        real = nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
+        data = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
+        real = nn.Parameter(data, parameter.requires_grad)
         vars(real).update(vars(parameter))
         torch.utils.swap_tensors(parameter, real)
