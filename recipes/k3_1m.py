@@ -1,5 +1,6 @@
-"""The full K3 at 1M tokens, on 2,048 H100s. `megak3 plan recipes/k3_1m.py --gpus 2048` predicts that it fits.
+"""The full K3 at 1M tokens, on 2,048 H100s.
 
+`megak3 plan recipes/k3_1m.py --gpus 2048` predicts that it fits.
 Give it --data.train, prepared with K3's tokenizer, and --init-from the run at the shorter length.
 """
 

@@ -1,5 +1,6 @@
-"""The full K3 at 256K tokens, on 2,048 H100s. `megak3 plan recipes/k3_256k.py --gpus 2048` predicts that it fits.
+"""The full K3 at 256K tokens, on 2,048 H100s.
 
+`megak3 plan recipes/k3_256k.py --gpus 2048` predicts that it fits.
 Give it --data.train, prepared with K3's tokenizer, and --init-from the run at the shorter length.
 """
 

@@ -38,7 +38,7 @@ class Options:
     """Train a few steps under each layout, and rank them. Writes profile.json and report.html."""
 
     nproc: int = 1
-    """Ranks to start. Under torchrun, each launched process starts this many."""
+    """Ranks to start. Under torchrun, leave it out: each launched process then starts one."""
     out: Path | None = None
     """Default: profiles/RECIPE."""
     layouts: tuple[str, ...] = ()

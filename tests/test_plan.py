@@ -1,0 +1,217 @@
+"""The planner, against real CPU ranks and against tracing a whole step."""
+
+import json
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from megak3 import DataConfig, Layout, MemoryConfig
+from megak3.cli import main
+from megak3.cli.recipe_flags import parse
+from megak3.cli.train import Options
+from megak3.engine.launch import join_job
+from megak3.engine.trainer import Trainer
+from megak3.errors import ConfigError
+from megak3.kernels import norm
+from megak3.layers import residual
+from megak3.parallel import Mesh
+from megak3.planner.calibration import dry_run, fit
+from megak3.planner.hardware import WORK, Cluster, Network, load_gpu
+from megak3.planner.predict import Planner
+from megak3.planner.rehearsal import rehearse, shortened
+from megak3.planner.search import search
+from megak3.planner.standin import RandomFeed
+from megak3.recipes import k3_3b, load_recipe
+from tests.equivalence import MICRO, RECIPE
+from tests.ranks import run_ranks
+
+RECIPES = Path(__file__).parents[1] / "recipes"
+H100 = Cluster(load_gpu("h100"))
+ALL = ("all",)
+AXES = ("pp", "dp", "cp", "tp", "ep", "muon")
+# Every token takes every expert, so that routing is exactly as even as a plan assumes.
+EVEN = replace(
+    RECIPE,
+    model=replace(MICRO, num_layers=3, mla_layers=(1,), moe=replace(MICRO.moe, num_experts=4, top_k=4)),
+    data=DataConfig(seq_len=24, global_batch=4),
+    feed=RandomFeed,
+    dtype="bfloat16",
+)
+SHORT_3B = replace(k3_3b(), model=replace(k3_3b().model, num_layers=6))
+
+
+def counted(recipe):
+    with join_job(recipe.layout, "cpu") as mesh:
+        trainer = Trainer(recipe, mesh)
+        trainer.initialize()
+        mesh.meter.sent.clear()
+        trainer.step(1)
+        return {axis: mesh.meter.sent[axis] for axis in AXES}
+
+
+@pytest.mark.parametrize(
+    ("layout", "memory", "mtp"),
+    [
+        (Layout(pp=2, vp=2, ep=2, zero=2, schedule="deferred"), MemoryConfig(rebuild=False), False),
+        (Layout(tp=2, cp=2, ep=4), MemoryConfig(recompute=("kda", "moe")), True),
+        (Layout(tp=2, ep=2, dispatch="all-to-all"), MemoryConfig(offload=ALL, offload_grads=True), False),
+    ],
+)
+def test_predicted_and_rehearsed_traffic_is_what_real_ranks_count(layout, memory, mtp):
+    recipe = replace(EVEN, layout=layout, memory=memory, model=replace(EVEN.model, mtp=mtp))
+    planner, ranks = Planner(recipe, 4, H100), run_ranks(4, counted, recipe)
+    for rank, sent in enumerate(ranks):
+        assert planner.predict(layout, memory, rank).timing.traffic == sent
+    rehearsal = rehearse(recipe, 4, 3)
+    assert {axis: rehearsal.sent.get(axis, 0) for axis in AXES} == ranks[3]
+    assert 0 < rehearsal.compute_seconds < rehearsal.spans[-1].end
+
+
+@pytest.mark.parametrize(
+    ("layout", "memory", "rank"),
+    [
+        (Layout(), MemoryConfig(recompute=ALL), 0),
+        (Layout(pp=2, vp=2, tp=2, zero=2), MemoryConfig(fp8=ALL), 0),
+        (Layout(pp=2, ep=2, schedule="deferred"), MemoryConfig(rebuild=False), 6),
+        (Layout(pp=4, cp=2, ep=2), MemoryConfig(offload=("moe",)), 2),
+    ],
+)
+def test_the_short_cuts_agree_with_tracing_a_whole_step(layout, memory, rank):
+    recipe = shortened(replace(SHORT_3B, layout=layout, memory=memory), 8, rank, 4)
+    planner, whole = Planner(recipe, 8, H100), dry_run(recipe, 8, rank, H100)
+    stage, kinds = rank * layout.pp // 8, planner.standing(layout, memory).kinds
+
+    trainer = Trainer(replace(recipe, feed=RandomFeed), whole.mesh(layout, 8, rank))
+    assert trainer.model.stages.units == planner.units.stages(layout.pp, layout.vp).units
+    zero = trainer.zero
+    grads = {x.untyped_storage() for x in [*zero.buffers, *(bucket.grad for bucket in zero.trained)]}
+    held = {
+        "weights": sum(bucket.values.nbytes for bucket in zero.buckets),
+        "gradients": sum(storage.nbytes() for storage in grads),
+        "optimizer": sum(x.nbytes for bucket in zero.buckets for x in bucket.state.values()),
+    }
+    assert {kind: sizes[stage] for kind, sizes in kinds.items()} == pytest.approx(held, rel=1e-3)  # padding
+
+    peak, seconds = planner.of_rank(rank)
+    assert peak == pytest.approx(sum(held.values()) + whole.peak, rel=0.05)
+    if not memory.offload:  # the trace has no clock for copies to the host
+        assert seconds == pytest.approx(whole.compute, rel=0.02)
+
+
+def test_traced_matmuls_are_the_models_flops():
+    recipe = shortened(replace(SHORT_3B, memory=MemoryConfig(rebuild=False)), 1, 0, 1)
+    tracer, model, tokens = dry_run(recipe, 1, 0, H100), recipe.build_model(Mesh()), 2 * 8192
+    traced = sum(work["matmul"] + work["experts"] for work in tracer.work.values())
+    logits_again = 2 * model.head.weight.numel() * tokens
+    assert (
+        6 * model.size.active * tokens
+        <= traced * 1.001
+        <= (6 * model.size.active * tokens + logits_again) * 1.002
+    )
+    assert residual.rms_norm is norm.rms_norm and norm.rms_norm.__module__ == norm.__name__
+
+
+def test_the_bubble_is_1f1bs_and_slower_networks_cost_time():
+    model = replace(SHORT_3B.model, num_layers=32, mla_layers=(), num_dense_layers=32, vocab_size=64)
+    recipe = replace(SHORT_3B, model=replace(model, attn_res_block=None), data=DataConfig(seq_len=16384))
+
+    def timing(count, network=Network(), **layout):  # noqa: B008
+        data = replace(recipe.data, global_batch=count)
+        planner = Planner(replace(recipe, data=data), 4, replace(H100, network=network))
+        return planner.predict(Layout(**layout), MemoryConfig(), 0).timing
+
+    assert timing(8, pp=4).bubble == pytest.approx(3 / 11, rel=0.1)
+    assert timing(64, pp=4, vp=2).bubble == pytest.approx(3 / 131, rel=0.25)
+    assert timing(8, Network(node_gpus=1), tp=4).step_seconds > 1.5 * timing(8, tp=4).step_seconds
+
+
+def test_the_search_spends_time_to_fit_and_says_why_it_cannot():
+    recipe = replace(SHORT_3B, data=DataConfig(seq_len=2048, global_batch=64, micro_batch=1))
+
+    def best(gib):
+        cluster = replace(H100, gpu=replace(H100.gpu, memory_gib=gib))
+        return search(Planner(recipe, 2, cluster), 2).predictions, cluster.usable_bytes
+
+    (roomy, _), (tight, usable), (none, _) = best(80), best(5), best(1)
+    assert roomy[0].timing.step_seconds <= roomy[1].timing.step_seconds
+    assert roomy[0].timing.step_seconds < tight[0].timing.step_seconds
+    assert tight[0].footprint.peak.max() <= usable < roomy[0].footprint.peak.max()
+    assert none and all("GiB of 0.9 (" in miss.problem for miss in none)
+
+
+@pytest.mark.parametrize("name", ["8k", "64k", "256k", "1m", "node"])
+def test_the_full_size_recipes_fit(name):
+    recipe, gpus = load_recipe(str(RECIPES / f"k3_{name}.py")), 8 if name == "node" else 2048
+    planner = Planner(recipe, gpus, H100)
+    assert planner.refusal(recipe.layout) is None
+    assert planner.misfit(planner.footprint(recipe.layout, recipe.memory)) is None
+
+
+def test_json_counts_k3_and_says_why_its_own_layout_does_not_fit(capsys):
+    main(["plan", "k3", "--gpus", "2048", "--top", "0", "--json", "--model.mtp"])
+    result = json.loads(capsys.readouterr().out)
+    assert result["parameters"] == {"total": 2_779_484_476_000, "active": 104_189_612_640}
+    (own,) = result["layouts"]
+    assert not own["fits"] and "gradients" in own["reason"]
+
+
+def test_a_plans_flags_give_its_recipe(capsys):
+    argv = ["plan", str(RECIPES / "custom_block.py"), "--gpus", "2", "--top", "2", "--data.seq-len", "64"]
+    main([*argv, "--json", "--memory.recompute", "all"])
+    for entry in json.loads(capsys.readouterr().out)["layouts"]:
+        recipe, _ = parse("train", Options, [argv[1], *shlex.split(entry["flags"])])
+        assert vars(recipe.layout).items() <= entry["layout"].items() and recipe.data.seq_len == 64
+        assert json.loads(json.dumps(vars(recipe.memory))) == entry["memory"]
+    main([*argv, "--top", "1"])
+    assert "Predictions for 2 × H100" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("plan k3-tiny --gpus 0", "gpus=0 must be at least 1"),
+        ("plan k3-tiny --gpus 4 --gpu v100", "not one of h100, h200, b200"),
+        ("plan k3-tiny --gpus 4 --layout.tp 3", "must divide"),
+        ("plan k3-tiny --gpus 4 --network.gbit-s 0", "network.gbit_s"),
+        ("plan k3-tiny --gpus 1009", "no layout suits 1009 GPUs"),
+        ("rehearse k3-tiny --gpus 4 --rank 4", "rank=4 must be from 0 to 3"),
+    ],
+)
+def test_bad_requests_are_explained(words, message, capsys):
+    with pytest.raises(SystemExit):
+        main(words.split())
+    assert message in capsys.readouterr().err
+
+
+def test_gpu_files_are_read_back_or_explained(tmp_path):
+    path = tmp_path / "gpu.json"
+    load_gpu("b200").save(path)
+    text = path.read_text()
+    path.write_text(text, encoding="utf-8-sig")
+    assert load_gpu(str(path)) == load_gpu("b200")
+    for broken, message in [
+        (text[:50], "not a file like"),
+        (text.replace('"matmul"', '"mm"'), "matmul must be"),
+    ]:
+        path.write_text(broken)
+        with pytest.raises(ConfigError, match=message):
+            load_gpu(str(path))
+
+
+def test_calibration_recovers_the_rates_that_made_the_times():
+    generator, start = torch.Generator().manual_seed(0), H100.gpu.rates
+    true = replace(
+        H100.gpu, rates={k: start[k] * (0.3 + torch.rand((), generator=generator).item()) for k in WORK}
+    )
+    works = [{k: start[k] * torch.rand((), generator=generator).item() ** 3 for k in WORK} for _ in range(60)]
+    assert fit([(work, true.seconds(work)) for work in works], start) == pytest.approx(true.rates, rel=0.01)
+
+
+@pytest.mark.gpu
+def test_the_sketches_take_as_much_memory_as_the_kernels():
+    recipe = shortened(replace(SHORT_3B, layout=Layout(pp=2, ep=2)), 8, 0, 2)
+    peak, _ = Planner(recipe, 8, H100).of_rank(0)
+    assert peak == pytest.approx(rehearse(recipe, 8, 0).peak_bytes, rel=0.1)
