@@ -22,8 +22,9 @@ from megak3.layers.image import Grid, Image, Window, in_cells
 from megak3.layers.vision import Attention
 from megak3.model import K3, build_model
 from megak3.parallel import Mesh
-from megak3.parallel.sharding import sharding_of
-from tests.compare import FIXTURES, GOLDEN
+from megak3.parallel.init import initialize
+from megak3.parallel.sharding import materialize, pieces_of, sharding_of
+from tests.compare import FIXTURES, GOLDEN, relative_error
 from tests.equivalence import MICRO, RECIPE, RaggedFeed, difference_from_one_process, one_process, row
 
 FOLDER = GOLDEN / "vision"
@@ -239,3 +240,34 @@ def test_vision_and_mtp_under_a_layout_equal_one_process(recipe, world_size, lay
         replace(recipe, layout=layout, memory=memory, data=data), world_size
     )
     assert error < 1e-8, name
+
+
+@pytest.mark.gpu
+def test_nccl_ranks_equal_one_process():
+    spread = replace(FULL, layout=Layout(pp=2, cp=2), memory=MemoryConfig(vision_patches=40), device="cuda")
+    error, name = difference_from_one_process(spread, 4)
+    assert error < 1e-8, name
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("frames", "factorized"), [(1, False), (3, False), (3, True)])
+def test_the_fused_tower_tracks_float32(frames, factorized):
+    config = replace(
+        MICRO, hidden_size=1024, vision=VisionConfig(2, 256, 512, 2, factorized=factorized, placeholder_id=47)
+    )
+    windows = [Window(grid, range(grid.cells)) for grid in (Grid(frames, 18, 10), Grid(frames, 2, 6))]
+    patches = torch.randint(256, (48, 4, frames, 588), generator=torch.manual_seed(0)).byte()
+
+    def run(dtype, device):
+        tower = build_model(replace(config, init_std=0.05), dtype=dtype).vision
+        materialize(tower, device)
+        initialize([piece for p in tower.parameters() for piece in pieces_of(p)], 0, device)
+        tokens = tower(patches.to(device), windows)
+        tokens.backward(torch.randn(tokens.shape, generator=torch.manual_seed(1)).to(tokens))
+        return gradients(tower) | {"tokens": tokens}
+
+    fused = run(torch.bfloat16, torch.device("cuda"))
+    errors = {
+        name: relative_error(fused[name], x) for name, x in run(torch.float32, torch.device("cpu")).items()
+    }
+    assert max(errors.values()) < 0.03, errors
