@@ -180,7 +180,7 @@ def _race(tuner: Autotuner, configs: list[Config], kwargs: dict[str, Any], deadl
         tuner.fn.run(*args, **kwargs | config.all_kwargs() | {"warmup": True})
         return config
 
-    threads = ThreadPoolExecutor(os.cpu_count())
+    threads = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
     finished, _ = wait([threads.submit(compiled, config) for config in configs], deadline_s)
     threads.shutdown(wait=False, cancel_futures=True)
     runners = [job.result() for job in finished if job.exception() is None] or configs
