@@ -78,7 +78,9 @@ def _fill(row: Row, case: Case, op: Op, expected: list[Tensor], repeat_ms: int |
             return op(*case.inputs)
 
     def gradients(out: Tensor) -> Sequence[Tensor]:
-        return torch.autograd.grad(out, leaves, upstream) if case.backward else ()
+        # Waking autograd's own thread for every call would be timed along with the kernels.
+        with torch.autograd.set_multithreading_enabled(False):
+            return torch.autograd.grad(out, leaves, upstream) if case.backward else ()
 
     out = forward()
     seeded = torch.Generator(out.device).manual_seed(0)
