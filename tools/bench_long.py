@@ -21,7 +21,7 @@ from megak3.layers import Batch
 from megak3.model import K3_SMALL, Model
 from megak3.parallel import Mesh
 
-MODEL = replace(K3_SMALL, num_layers=4, attn_res_block=2)
+MODEL = replace(K3_SMALL, num_layers=4, attn_res_block=2, moe=replace(K3_SMALL.moe, num_experts=224))
 MEMORY = MemoryConfig(recompute=("all",))
 
 
