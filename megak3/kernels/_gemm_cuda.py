@@ -58,7 +58,9 @@ class Epilogue(NamedTuple):
 def tiling(job: Job, depth: int, fp8: bool) -> tuple[bool, bool]:
     if job in (Job.SYMMETRIC, Job.POLYNOMIAL):
         return True, False
-    return job == Job.GLU_BACKWARD or depth <= 2048, job == Job.ADD_OUTER
+    if job == Job.ADD_OUTER:
+        return False, True
+    return job == Job.GLU_BACKWARD or depth <= 1024, depth > 2048
 
 
 def gemm(

@@ -33,14 +33,11 @@ def orthogonalise(x: Tensor, scale: float) -> Tensor:
 
     y = _normalised(x)
     for steps, dtype, alpha in zip(RUNS, (y.dtype, x.dtype), (1.0, scale / LIFT), strict=True):
-        gram = y.new_empty(count, side, side)
+        factors = gram = y.new_empty(count, side, side)
         gemm(Job.SYMMETRIC, y, y, gram, x_ends, groups, b_rows_summed=tall)
         for step in range(steps):
             factor = product(gram, gram, Epilogue(saved=gram, alpha=c / LIFT**4, beta=b / LIFT**2, gamma=a))
-            if step == 0:
-                factors = factor
-            else:
-                factors = product(factor, factors)
+            factors = product(factor, factors) if step else factor
             if step < steps - 1:
                 gram = product(factor, product(factor, gram))
         left, right = (y, factors) if tall else (factors, y)
