@@ -14,6 +14,6 @@ def recipe() -> Recipe:
     return replace(
         k3(),
         data=DataConfig(seq_len=262144, global_batch=256),
-        layout=Layout(pp=2, tp=8, cp=4, ep=128, zero=2),
-        memory=MemoryConfig(recompute=("kda", "mla"), offload=("all",)),
+        layout=Layout(pp=4, vp=4, tp=4, cp=8, ep=128, zero=2),
+        memory=MemoryConfig(recompute=("all",), offload=("all",)),
     )

@@ -14,6 +14,6 @@ def recipe() -> Recipe:
     return replace(
         k3(),
         data=DataConfig(seq_len=65536, global_batch=1024),
-        layout=Layout(pp=4, vp=4, tp=2, cp=8, ep=128, zero=2),
+        layout=Layout(pp=8, vp=2, tp=4, cp=8, ep=64),
         memory=MemoryConfig(offload=("all",)),
     )

@@ -20,6 +20,7 @@ from megak3.layers import residual
 from megak3.parallel import Mesh
 from megak3.planner.calibration import dry_run, fit
 from megak3.planner.hardware import WORK, Cluster, Network, load_gpu
+from megak3.planner.memory import footprint, standing
 from megak3.planner.predict import Planner
 from megak3.planner.rehearsal import rehearse, shortened
 from megak3.planner.search import search
@@ -82,10 +83,12 @@ def test_predicted_and_rehearsed_traffic_is_what_real_ranks_count(layout, memory
 def test_the_short_cuts_agree_with_tracing_a_whole_step(layout, memory, rank):
     recipe = shortened(replace(SHORT_3B, layout=layout, memory=memory), 8, rank, 4)
     planner, whole = Planner(recipe, 8, H100), dry_run(recipe, 8, rank, H100)
-    stage, kinds = rank * layout.pp // 8, planner.standing(layout, memory).kinds
+    stage, kinds = rank * layout.pp // 8, standing(planner.setting(layout, memory)).kinds
 
     trainer = Trainer(replace(recipe, feed=RandomFeed), whole.mesh(layout, 8, rank))
-    assert trainer.model.stages.units == planner.units.stages(layout.pp, layout.vp).units
+    assert [units.start for units in trainer.model.stages.units] == list(
+        planner.setting(layout, memory).starts
+    )
     zero = trainer.zero
     grads = {x.untyped_storage() for x in [*zero.buffers, *(bucket.grad for bucket in zero.trained)]}
     held = {
@@ -147,7 +150,7 @@ def test_the_full_size_recipes_fit(name):
     recipe, gpus = load_recipe(str(RECIPES / f"k3_{name}.py")), 8 if name == "node" else 2048
     planner = Planner(recipe, gpus, H100)
     assert planner.refusal(recipe.layout) is None
-    assert planner.misfit(planner.footprint(recipe.layout, recipe.memory)) is None
+    assert footprint(planner.setting(recipe.layout, recipe.memory)).problem(H100) is None
 
 
 def test_json_counts_k3_and_says_why_its_own_layout_does_not_fit(capsys):

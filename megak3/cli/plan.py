@@ -17,7 +17,7 @@ from megak3.layers.config import require_positive
 from megak3.parallel import Layout
 from megak3.planner import calibration, rehearsal
 from megak3.planner.hardware import GIB, Cluster, Network, load_gpu
-from megak3.planner.predict import KINDS, Planner, Prediction
+from megak3.planner.predict import Planner, Prediction
 from megak3.planner.profile import layout_name
 from megak3.planner.search import Found, search
 from megak3.planner.standin import micro_batches
@@ -86,7 +86,7 @@ def plan(argv: Sequence[str]) -> None:
 def _entry(prediction: Prediction, recipe: Recipe, gpus: int) -> dict[str, Any]:
     footprint, timing, layout = prediction.footprint, prediction.timing, prediction.layout
     stages = [
-        {kind: round(footprint.kinds[kind][rank]) for kind in KINDS}
+        {kind: round(sizes[rank]) for kind, sizes in footprint.kinds.items()}
         | {"peak": round(footprint.peak[rank]), "host": round(footprint.host[rank])}
         for rank in range(layout.pp)
     ]
@@ -100,7 +100,7 @@ def _entry(prediction: Prediction, recipe: Recipe, gpus: int) -> dict[str, Any]:
         "peak_bytes": round(footprint.peak.max()),
         "stage_bytes": stages,
     }
-    return entry | (asdict(timing) | {"compute_seconds": timing.compute_seconds.tolist()} if timing else {})
+    return entry | (asdict(timing) if timing else {})
 
 
 def _show(result: dict[str, Any], recipe: Recipe, cluster: Cluster) -> None:

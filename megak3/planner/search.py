@@ -9,14 +9,19 @@ from operator import itemgetter
 from megak3.engine.layouts import arrangements
 from megak3.engine.store import MemoryConfig
 from megak3.parallel import Layout
+from megak3.planner.memory import footprint, standing
 from megak3.planner.predict import Planner, Prediction
+from megak3.planner.setting import Setting
+from megak3.planner.timing import Schedule
 
 VIRTUAL_STAGES = (1, 2, 4)
-FEWEST_TOKENS = 2048  # in a rank's share of a micro-batch. With fewer, matmuls leave the GPU half idle.
+FEWEST_TOKENS = 2048  # in a rank's share of a micro-batch: smaller shares were never calibrated on
 NEAR_MISSES = 3
-LEANEST = MemoryConfig(recompute=("all",), offload=("all",), offload_grads=True, offload_optimizer=True)
+WORTHWHILE = 1.01  # a choice that takes more memory must gain this much
 
-Choice = tuple[Layout, MemoryConfig]
+ALL, MIXERS = ("all",), ("kda", "mla")
+RECOMPUTE_AND_OFFLOAD = (((), ()), (MIXERS, ()), (("moe",), ()), (ALL, ()), ((), ALL), (MIXERS, ALL))
+LEANEST = MemoryConfig(recompute=ALL, offload=ALL, offload_grads=True, offload_optimizer=True)
 
 
 @dataclass(frozen=True)
@@ -29,78 +34,88 @@ class Found:
 def search(planner: Planner, top: int, *, allow_fp8: bool = False) -> Found:
     """Arrangements are tried in the order of their speed with unlimited memory, until none can catch up.
 
-    Each gets its best choice by a rough time, and only the leaders are then simulated.
+    Each gets its best setting by a rough time, and only the leaders are then simulated.
     """
-    policies, legal = list(_policies(planner.recipe.memory, allow_fp8)), list(_arrangements(planner))
-    best: list[tuple[float, Choice]] = []
+    own, legal = planner.recipe.memory, list(_arrangements(planner))
+    bases = [
+        MemoryConfig(fp8=fp8, vision_patches=own.vision_patches) for fp8 in (own.fp8, ALL)[: 1 + allow_fp8]
+    ]
     hopeful: list[tuple[float, list[Layout]]] = []
-    misses: list[tuple[float, Choice]] = []
-    for layout in legal:
-        variants = [replace(layout, vp=vp) for vp in (VIRTUAL_STAGES if layout.pp > 1 else (1,))]
-        variants = [each for each in variants if each.pp * each.vp <= len(planner.units.closes)]
-        least = planner.standing(sharded := replace(layout, zero=2), LEANEST).peak.max()
-        if least > planner.cluster.usable_bytes:
-            misses.append((least, (sharded, LEANEST)))
+    best: list[tuple[float, Setting]] = []
+    misses: list[tuple[float, Setting]] = []
+    for variants in legal:
+        leanest = planner.setting(replace(variants[0], zero=2), LEANEST)
+        if (least := standing(leanest).peak.max()) > planner.cluster.usable_bytes:
+            misses.append((least, leanest))
         else:
-            hopeful.append((min(planner.rough_seconds(each, policies[0]) for each in variants), variants))
+            hopeful.append((min(_rough(planner.setting(each, bases[0])) for each in variants), variants))
 
     for bound, variants in sorted(hopeful, key=itemgetter(0)):
         if len(best) >= top and bound > best[top - 1][0]:
             break
-        choices = [choice for each in variants for choice in _choices(planner, each, policies)]
-        if timed := [(planner.rough_seconds(*choice), choice) for choice in choices]:
+        if timed := [(_rough(setting), setting) for setting in _fitting(planner, variants, bases)]:
             insort(best, min(timed, key=itemgetter(0)), key=itemgetter(0))
         else:
-            leanest = replace(variants[0], zero=2), LEANEST
-            misses.append((planner.footprint(*leanest).peak.max(), leanest))
+            leanest = planner.setting(replace(variants[0], zero=2), LEANEST)
+            misses.append((footprint(leanest).peak.max(), leanest))
 
-    chosen = [_refined(planner, *choice) for _, choice in best[:top]]
-    if len(chosen) < top:
-        nearest = sorted(misses, key=itemgetter(0))[: min(NEAR_MISSES, top - len(chosen))]
-        chosen += [planner.predict(*choice) for _, choice in nearest]
-    return Found(sorted(chosen, key=Prediction.merit), len(legal))
+    chosen = [_refined(planner, setting) for _, setting in best[:top]]
+    chosen += [setting for _, setting in sorted(misses, key=itemgetter(0))[:NEAR_MISSES]]
+    predictions = [planner.predict(setting.layout, setting.memory) for setting in chosen[:top]]
+    return Found(sorted(predictions, key=Prediction.merit), len(legal))
 
 
-def _arrangements(planner: Planner) -> Iterator[Layout]:
+def _arrangements(planner: Planner) -> Iterator[list[Layout]]:
+    """Each legal choice of pp, tp, cp and ep, with its numbers of virtual stages."""
     data, base = planner.recipe.data, Layout(dispatch=planner.recipe.layout.dispatch)
+    node = planner.cluster.network.node_gpus
     for layout in arrangements(base, planner.world_size):
         pieces = layout.cp * layout.tp
         worthwhile = pieces == 1 or data.micro_batch * data.seq_len >= FEWEST_TOKENS * pieces
-        if worthwhile and layout.tp <= planner.cluster.network.node_gpus and not planner.refusal(layout):
-            yield layout
+        if worthwhile and layout.tp <= node and not planner.refusal(layout):
+            most = len(planner.units.closes) // layout.pp if layout.pp > 1 else 1
+            yield [replace(layout, vp=vp) for vp in VIRTUAL_STAGES if vp <= most]
 
 
-def _policies(own: MemoryConfig, allow_fp8: bool) -> Iterator[MemoryConfig]:
-    every, mixers, experts = ("all",), ("kda", "mla"), ("moe",)
-    lists = [((), ()), (mixers, ()), (experts, ()), (every, ()), ((), every), (mixers, every), (every, every)]
-    for fp8, (recompute, offload) in product(dict.fromkeys([(), every if allow_fp8 else own.fp8]), lists):
-        yield MemoryConfig(recompute=recompute, fp8=fp8, offload=offload, vision_patches=own.vision_patches)
+def _fitting(planner: Planner, variants: list[Layout], bases: list[MemoryConfig]) -> list[Setting]:
+    """Gradients and optimizer state go to the host only if nothing fits without that."""
+
+    def fitting(
+        zero: int, grads: bool, optimizer: bool, lists: tuple[tuple[tuple[str, ...], ...], ...]
+    ) -> Iterator[Setting]:
+        for variant, base in product(variants, bases):
+            layout = replace(variant, zero=2) if zero == 2 else variant
+            base = replace(base, offload_grads=grads, offload_optimizer=optimizer)
+            if standing(planner.setting(layout, base)).problem(planner.cluster):
+                continue
+            for recompute, offload in lists:
+                setting = planner.setting(layout, replace(base, recompute=recompute, offload=offload))
+                if not footprint(setting).problem(planner.cluster):
+                    yield setting
+                    if not (recompute or offload):  # nothing is faster than keeping it all
+                        break
+
+    usual, last = RECOMPUTE_AND_OFFLOAD, ((ALL, ALL),)
+    return (
+        [*fitting(1, False, False, usual), *fitting(2, False, False, usual)]
+        or [*fitting(1, False, False, last), *fitting(2, False, False, last)]
+        or [*fitting(1, False, True, usual + last), *fitting(2, True, True, usual + last)]
+    )
 
 
-def _choices(planner: Planner, layout: Layout, policies: list[MemoryConfig]) -> Iterator[Choice]:
-    """All that fit. Gradients and optimizer state go to the host only if nothing fits without that."""
-    found = False
-    for shard, grads, optimizer in [(False,) * 3, (True, False, False), (False, False, True), (True,) * 3]:
-        if found and optimizer:
-            return
-        sharded = replace(layout, zero=2 if shard else 1)
-        for policy in policies:
-            memory = replace(policy, offload_grads=grads, offload_optimizer=optimizer)
-            if policy is policies[0] and planner.misfit(planner.standing(sharded, memory)):
-                break
-            if found and policy.recompute == policy.offload == ("all",):
-                continue  # a last resort
-            if not planner.misfit(planner.footprint(sharded, memory)):
-                found = True
-                yield sharded, memory
-                if policy is policies[0]:  # nothing is faster than keeping everything
-                    break
-
-
-def _refined(planner: Planner, layout: Layout, memory: MemoryConfig) -> Prediction:
-    """Spend what memory is left, if that gains 1%: on keeping cheap results, and on deferring weights."""
+def _refined(planner: Planner, setting: Setting) -> Setting:
+    """Spend what memory is left: on keeping cheap results, and on deferring weight gradients."""
+    layout, memory = setting.layout, setting.memory
     schedules = [layout, replace(layout, schedule="deferred")] if layout.pp > 1 else [layout]
-    choices = product(schedules, [memory, replace(memory, rebuild=False)])
-    fitting = [choice for choice in choices if not planner.misfit(planner.footprint(*choice))]
-    fastest = min(planner.simulated_seconds(*choice) for choice in fitting)
-    return planner.predict(*next(c for c in fitting if planner.simulated_seconds(*c) <= fastest * 1.01))
+    settings = [
+        planner.setting(*pair) for pair in product(schedules, [memory, replace(memory, rebuild=False)])
+    ]
+    timed = [
+        (Schedule(s).simulated_seconds(), s) for s in settings if not footprint(s).problem(planner.cluster)
+    ]
+    fastest = min(seconds for seconds, _ in timed)
+    return next(setting for seconds, setting in timed if seconds <= fastest * WORTHWHILE)
+
+
+def _rough(setting: Setting) -> float:
+    return Schedule(setting).rough_seconds()

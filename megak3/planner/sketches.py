@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from megak3.kernels.backend import wide
-from megak3.kernels.newton_schulz import STEPS
 from megak3.kernels.packing import Packing
 from megak3.kernels.quantize import BLOCK
 
@@ -40,6 +39,7 @@ ATTENTION_SCRATCH = 9 * 2**27  # bytes at most, for logit gradients
 
 class Ledger(Protocol):
     source_bytes: int
+    pinned: int
 
     def launch(self, tensors: Sequence[Tensor | None], **flops: float) -> None: ...
 
@@ -259,10 +259,12 @@ class Sketches:
 
     def newton_schulz(self, x: Tensor, *, scale: float = 1.0) -> Tensor:
         short, long = sorted(x.shape[1:])
-        out, other, grams = x.new_empty(x.shape), x.new_empty(x.shape), x.new_empty(2, len(x), short, short)
-        for _ in range(STEPS):
-            flops = 2 * len(x) * short**2 * (2 * long + short)
-            self.ledger.launch([other, other, out, grams, grams], newton_schulz=flops)
+        out, other, grams = x.new_empty(x.shape), x.new_empty(x.shape), x.new_empty(4, len(x), short, short)
+        # Two Gram matrices and two products with x, and 14 symmetric products that take half the work.
+        flops = len(x) * short**2 * (6 * long + 14 * short)
+        for _ in range(18):
+            self.ledger.launch([grams[:2]], newton_schulz=flops / 18)
+        self.ledger.launch([x, other, out] * 3)
         return out
 
     def adamw_step(self, master: Tensor, grad: Tensor, *buffers: Tensor, **options: Any) -> None:
@@ -277,4 +279,5 @@ class Sketches:
         self.ledger.launch([master, master, param, param])
 
     def host_empty(self, like: Tensor) -> Tensor:
+        self.ledger.pinned += 1 << (like.nbytes - 1).bit_length()  # as torch rounds pinned memory
         return torch.empty((), dtype=like.dtype).expand(like.shape)

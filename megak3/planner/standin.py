@@ -69,6 +69,10 @@ class StandInGroup(Group):
 class StandInMesh(Mesh):
     group_type = StandInGroup
 
+    def forget(self) -> None:
+        """Drop what the layers share, so that it is made anew."""
+        self._shared.clear()
+
     def _group(self, axis: str, grid: np.ndarray, *dims: int) -> Group:
         return self.group_type(**vars(super()._group(axis, grid, *dims)))
 

@@ -41,6 +41,8 @@ class Reading:
     source_bytes: float = 0
     """Memory traffic that each further AttnRes source would add."""
     host_bytes: float = 0
+    """Copied to or from the host."""
+    pinned: float = 0
     grown: float = 0
     peak: float = 0
 
@@ -52,7 +54,7 @@ class Tracer(Meter):
         super().__init__()
         self.cluster = cluster
         self.compute = self.waiting = self.networking = 0.0
-        self.launches = self.source_bytes = self.host_bytes = self.live = self.peak = 0
+        self.launches = self.source_bytes = self.host_bytes = self.pinned = self.live = self.peak = 0
         self.work: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
         """By the outermost span that it was done in."""
         self._spans: list[tuple[str, str]] = []
@@ -77,7 +79,7 @@ class Tracer(Meter):
 
     @contextmanager
     def reading(self) -> Iterator[Reading]:
-        totals = ("compute", "waiting", "networking", "launches", "source_bytes", "host_bytes")
+        totals = ("compute", "waiting", "networking", "launches", "source_bytes", "host_bytes", "pinned")
         reading, before, base = Reading(), [getattr(self, name) for name in totals], self.live
         self.peak = base
         yield reading
@@ -147,7 +149,7 @@ class _Mode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing is compiled here, and importing torch's compiler takes seconds
+        return False  # nothing is compiled here, and the guard would slow every operator
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, (name, views, mutates) = kwargs or {}, _describe(op)

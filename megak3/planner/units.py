@@ -5,11 +5,10 @@ import math
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from megak3.engine.backprop import Backprop
 from megak3.engine.recipe import Recipe
@@ -24,7 +23,7 @@ from megak3.parallel.pipeline.schedule import Action
 from megak3.parallel.pipeline.stages import Stages
 from megak3.parallel.sharding import sharding_of
 from megak3.planner.hardware import Cluster
-from megak3.planner.standin import RandomFeed
+from megak3.planner.standin import RandomFeed, StandInMesh
 from megak3.planner.trace import Reading, Tracer
 
 PASSES = ("forward", "backward", "weights")
@@ -47,7 +46,7 @@ class Costs(NamedTuple):
     """From backward until the weight gradients."""
     forward_peak: np.ndarray
     backward_peak: np.ndarray
-    standing: np.ndarray
+    shared: np.ndarray
     """What all units share: spare expert slots, and activations on their way to or from the host."""
 
 
@@ -66,7 +65,7 @@ class State(NamedTuple):
 
 class Trace(NamedTuple):
     passes: tuple[Reading, Reading, Reading]
-    standing: float
+    shared: float
     sent: Counter[str]
 
 
@@ -88,7 +87,7 @@ class Units:
         self._flops = [unit.size().training_flops([recipe.data.seq_len]) for unit in self.model.units]
         self._tracer = Tracer(recipe, cluster)
         self._traces: dict[Hashable, Trace] = {}
-        self.stages, self.mesh = functools.cache(self._stages), functools.cache(Mesh)
+        self.cuts, self.mesh = functools.cache(self._cuts), functools.cache(Mesh)
         self.state, self.costs = functools.cache(self._state), functools.cache(self._costs)
         self.bench = functools.cache(self._bench)
 
@@ -98,8 +97,12 @@ class Units:
             (self._trace(self._examples[self._rows[u]], layout, memory).sent for u in units), Counter()
         )
 
-    def _stages(self, pp: int, vp: int) -> Stages:
-        return Stages(self._flops, self.closes.tolist(), pp, vp)
+    def _cuts(self, pp: int, vp: int) -> np.ndarray:
+        """The stages' first units, their ends, and how many tensors each receives for a micro-batch."""
+        stages = Stages(self._flops, self.closes.tolist(), pp, vp)
+        return np.array(
+            [(u.start, u.stop, len(stages.hop(s)) * (pp > 1)) for s, u in enumerate(stages.units)]
+        ).T
 
     def _bench(self, tp: int, cp: int, ep: int) -> Backprop:
         """The short model on as few ranks as have these axes. Raises if the layers refuse them."""
@@ -155,11 +158,11 @@ class Units:
             launches=column("launches"),
             copying=copied / (self.cluster.network.host_gb_s * 1e9),
             kept=grown[:, 0],
-            offloaded=copied[:, 0],
+            offloaded=column("pinned")[:, 0],
             deferred=-grown[:, 2],
             forward_peak=peak[:, 0],
             backward_peak=peak[:, 1],
-            standing=np.array([trace.standing for trace in traces])[self._rows] + copied[:, 0],
+            shared=np.array([trace.shared for trace in traces])[self._rows],
         )
 
     def _trace(self, unit: int, layout: Layout, memory: MemoryConfig) -> Trace:
@@ -187,10 +190,9 @@ def _kinds(model: Model) -> list[Hashable]:
 
 
 def _trace_unit(recipe: Recipe, bench: Backprop, unit: int, memory: MemoryConfig, defers: bool) -> Trace:
-    """Forward runs twice. Only the second time shows what one more micro-batch adds."""
-    model, mesh, tracer = bench.model, bench.model.mesh, bench.model.mesh.meter
-    assert isinstance(tracer, Tracer)
-    batches = [RandomFeed(recipe, model).batch.to(mesh.device)] * 3
+    model, mesh = bench.model, cast(StandInMesh, bench.model.mesh)
+    tracer = cast(Tracer, mesh.meter)
+    batches = [RandomFeed(recipe, model).batch.to(mesh.device)] * 2  # so that the first is not the last
     scales = torch.empty(len(recipe.objective.terms), dtype=torch.float64, device="meta")
     actions = [Action("weights", 0, 0)] if defers else []
     worker = TrainingWorker(
@@ -200,26 +202,23 @@ def _trace_unit(recipe: Recipe, bench: Backprop, unit: int, memory: MemoryConfig
     for block in blocks:
         block.grad = worker.empty(0)
 
-    def forward(micro_batch: int) -> list[Tensor]:
-        if unit == 0 or model.units[unit - 1].closes:
-            sources = blocks if unit else []
-            worker.forward(unit, micro_batch, sources)
-        else:
-            sources = [*blocks[1:], open_sum := worker.empty(0).requires_grad_()]
-            worker.forward(unit, micro_batch, sources)
-            open_sum.data = open_sum.new_empty(()).expand_as(open_sum)
-        return sources
-
-    mesh._shared.clear()
+    reads_open_sum = unit > 0 and not model.units[unit - 1].closes
+    tracer.sent.clear()
     with tracer.tracing():
-        with tracer.reading() as first:
-            alive = [forward(0)]
-        tracer.sent.clear()
-        with tracer.reading() as second:
-            alive.append(forward(1))
+        with tracer.reading() as forward:
+            sources = [*blocks[1:], worker.empty(0).requires_grad_()] if reads_open_sum else blocks
+            worker.forward(unit, 0, sources if unit else [])
+            if reads_open_sum:  # as the executor lets go of it
+                sources[-1].data = sources[-1].new_empty(()).expand_as(sources[-1])
         with tracer.reading() as backward:
-            worker.backward(unit, 1, None if model.units[unit] is model.head else worker.empty(0))
+            worker.backward(unit, 0, None if model.units[unit] is model.head else worker.empty(0))
         with tracer.reading() as weights:
             if defers:
-                worker.weights(unit, 1)
-    return Trace((second, backward, weights), first.grown - second.grown, tracer.sent.copy())
+                worker.weights(unit, 0)
+        with tracer.reading() as cleared:
+            mesh.forget()
+
+    # What all layers share was made in this forward, and what is offloaded stays until the next one.
+    forward.grown += cleared.grown - forward.host_bytes
+    forward.peak += cleared.grown
+    return Trace((forward, backward, weights), 2 * forward.host_bytes - cleared.grown, tracer.sent.copy())

@@ -1,0 +1,96 @@
+"""How much memory each pipeline rank needs, and for what."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from megak3.parallel.pipeline.executor import SENDS_IN_FLIGHT
+from megak3.parallel.pipeline.schedule import Mode, compute_order
+from megak3.planner.hardware import GIB, Cluster
+from megak3.planner.setting import ROUNDS, Setting
+from megak3.planner.units import PASSES
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes for each pipeline rank, at the moment when it holds the most."""
+
+    kinds: dict[str, np.ndarray]
+    host: np.ndarray
+
+    @property
+    def peak(self) -> np.ndarray:
+        return sum(self.kinds.values(), np.zeros(()))
+
+    def problem(self, cluster: Cluster) -> str | None:
+        """Why it does not fit."""
+        peak, usable, host = self.peak / GIB, cluster.usable_bytes / GIB, self.host / GIB
+        if peak[worst := int(peak.argmax())] > usable:
+            largest = sorted(self.kinds, key=lambda kind: -self.kinds[kind][worst])[:3]
+            parts = ", ".join(f"{kind} {self.kinds[kind][worst] / GIB:,.1f}" for kind in largest)
+            return f"pipeline rank {worst} needs {peak[worst]:,.1f} GiB of {usable:.1f} ({parts})"
+        if host[worst := int(host.argmax())] > (limit := cluster.network.host_gib):
+            return f"pipeline rank {worst} needs {host[worst]:,.0f} GiB of host memory, of {limit:g}"
+        return None
+
+
+def standing(setting: Setting) -> Footprint:
+    """Weights, gradients and optimizer state, which need no tracing."""
+    state, memory, by_rank = setting.state, setting.memory, setting.by_rank
+    optimizer, shards = by_rank(state.optimizer), by_rank(state.grad_shards)
+    if memory.offload_grads or setting.layout.zero == 2:
+        grads = 2 * by_rank(setting.rotating, np.maximum) + shards * (not memory.offload_grads)
+    else:
+        grads = by_rank(state.whole_grads)
+    kinds = {"weights": by_rank(state.weights), "gradients": grads}
+    kinds["optimizer"] = optimizer * (not memory.offload_optimizer)
+    return Footprint(kinds, shards * memory.offload_grads + optimizer * memory.offload_optimizer)
+
+
+def footprint(setting: Setting, update_bytes: float = 0) -> Footprint:
+    """Follow each rank's actions, adding up what they keep and free.
+
+    `update_bytes` is the optimizer's workspace, which it needs when the activations are gone.
+    """
+    costs, layout, starts, stops = setting.costs, setting.layout, setting.starts, setting.stops
+    kept, deferred, offloaded = map(setting.by_stage, (costs.kept, costs.deferred, costs.offloaded))
+    pp, nothing = layout.pp, np.zeros(len(starts))
+
+    # A stage's peak, over what was held when it began: forward runs up its units, and backward down.
+    before = np.cumsum(costs.kept) - costs.kept
+    forward = setting.by_stage(before + costs.forward_peak, np.maximum) - before[starts]
+    freed = np.cumsum(costs.kept - costs.deferred)
+    backward = setting.by_stage(freed + costs.backward_peak, np.maximum) - freed[stops - 1]
+
+    # A rank keeps the blocks that it has seen, and from its last stage's backward on their gradients too.
+    seen = np.cumsum(setting.units.closes)[stops - 1] * setting.hidden_bytes
+    new_blocks = seen - np.concatenate([nothing[:pp], seen[:-pp]])
+    new_grads = np.concatenate([nothing[:-pp], seen[-pp:]])
+
+    actions = _actions(pp, layout.vp, min(setting.micro_batches, ROUNDS * pp), layout.schedule)
+
+    def held(after: list[np.ndarray], during: list[np.ndarray]) -> np.ndarray:
+        """In each action of each rank, given what each pass of each stage adds for good, and meanwhile."""
+        changes = np.concatenate(after)[actions]
+        return changes.cumsum(1) - changes + np.concatenate(during)[actions]
+
+    activations = held([kept, deferred - kept, -deferred], [kept, nothing, nothing])
+    blocks = held([new_blocks, new_grads - 2 * new_blocks, nothing], [new_blocks, new_grads, nothing])
+    workspace = np.concatenate([forward - kept, backward, nothing])[actions]
+    host = held([offloaded, -offloaded, nothing], [offloaded, nothing, nothing]).max(1)
+
+    fullest = np.arange(pp), (activations + blocks + workspace).argmax(1)
+    messages = (SENDS_IN_FLIGHT + 1) * setting.over_chunks(setting.hops, np.maximum) * setting.hidden_bytes
+    kinds = {"activations": activations[fullest], "residuals": blocks[fullest] + messages}
+    room = np.maximum(workspace[fullest], update_bytes - sum(kinds.values()))
+    kinds["workspace"] = room + setting.by_rank(costs.shared, np.maximum)
+    fixed = standing(setting)
+    return Footprint(fixed.kinds | kinds, fixed.host + host)
+
+
+@functools.lru_cache(maxsize=256)
+def _actions(pp: int, vp: int, count: int, mode: Mode) -> np.ndarray:
+    """Each rank's actions, as indices into a flat array of [pass, stage]."""
+    orders = (compute_order(pp, vp, count, rank, mode) for rank in range(pp))
+    return np.array([[PASSES.index(a.kind) * pp * vp + a.stage for a in order] for order in orders])

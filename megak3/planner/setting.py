@@ -1,0 +1,49 @@
+"""One layout and memory policy, with the facts that the estimates of its memory and time both need."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from megak3.engine.store import MemoryConfig
+from megak3.parallel import Layout
+from megak3.planner.standin import micro_batches
+from megak3.planner.units import Costs, Units
+
+ROUNDS = 4  # of pp micro-batches. By then a schedule is steady, and each further one repeats it.
+
+
+class Setting:
+    def __init__(self, units: Units, layout: Layout, memory: MemoryConfig, world_size: int) -> None:
+        self.units, self.layout, self.memory, self.world_size = units, layout, memory, world_size
+        self.cluster, recipe = units.cluster, units.recipe
+        axes = Layout(pp=layout.pp, tp=layout.tp, cp=layout.cp, ep=layout.ep)
+        self.mesh, self.state = units.mesh(axes, world_size), units.state(axes, world_size)
+        self.starts, self.stops, self.hops = units.cuts(layout.pp, layout.vp)
+        self.micro_batches = micro_batches(recipe.data, layout, world_size)
+        tokens = recipe.data.micro_batch * recipe.data.seq_len // (layout.cp * layout.tp)
+        self.hidden_bytes = tokens * recipe.model.hidden_size * getattr(torch, recipe.dtype).itemsize
+
+    @cached_property
+    def costs(self) -> Costs:
+        layout = self.layout
+        inner = Layout(tp=layout.tp, cp=layout.cp, ep=layout.ep, schedule=layout.schedule)
+        return self.units.costs(inner, replace(self.memory, offload_grads=False, offload_optimizer=False))
+
+    @cached_property
+    def rotating(self) -> np.ndarray:
+        """The gradient bytes of each unit that are reduced after every micro-batch."""
+        if self.memory.offload_grads:
+            return self.state.whole_grads
+        return self.state.shared_grads * (self.layout.zero == 2)
+
+    def by_stage(self, of_units: np.ndarray, combine: np.ufunc = np.add) -> np.ndarray:
+        return combine.reduceat(of_units, self.starts)
+
+    def over_chunks(self, of_stages: np.ndarray, combine: np.ufunc = np.add) -> np.ndarray:
+        """From stages to pipeline ranks."""
+        return combine.reduce(of_stages.reshape(-1, self.layout.pp, *of_stages.shape[1:]))
+
+    def by_rank(self, of_units: np.ndarray, combine: np.ufunc = np.add) -> np.ndarray:
+        return self.over_chunks(self.by_stage(of_units, combine), combine)
