@@ -99,7 +99,9 @@ def test_the_short_cuts_agree_with_tracing_a_whole_step(layout, memory, rank):
     assert {kind: sizes[stage] for kind, sizes in kinds.items()} == pytest.approx(held, rel=1e-3)  # padding
 
     peak, seconds = planner.of_rank(rank)
-    assert peak == pytest.approx(sum(held.values()) + whole.peak, rel=0.05)
+    # Only on a GPU does a copy to the host take time, and so keep one unit's activations alive.
+    leaving = planner.setting(layout, memory).costs.copying.max() * H100.network.host_gb_s * 1e9
+    assert peak == pytest.approx(sum(held.values()) + whole.peak + leaving, rel=0.05)
     if not memory.offload:  # the trace has no clock for copies to the host
         assert seconds == pytest.approx(whole.compute, rel=0.02)
 

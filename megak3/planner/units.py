@@ -218,7 +218,8 @@ def _trace_unit(recipe: Recipe, bench: Backprop, unit: int, memory: MemoryConfig
         with tracer.reading() as cleared:
             mesh.forget()
 
-    # What all layers share was made in this forward, and what is offloaded stays until the next one.
-    forward.grown += cleared.grown - forward.host_bytes
+    # What all layers share was made in this forward. On a GPU, one unit's activations may also be on
+    # their way to the host, and another's on their way back.
+    forward.grown += cleared.grown
     forward.peak += cleared.grown
     return Trace((forward, backward, weights), 2 * forward.host_bytes - cleared.grown, tracer.sent.copy())
