@@ -60,12 +60,13 @@ BUILT_IN = {"k3-tiny": k3_tiny, "k3-small": k3_small, "k3-3b": k3_3b, "k3-slice"
 
 
 def load_recipe(name: str) -> Recipe:
-    """A built-in name, or a Python file that defines `recipe() -> Recipe`. The file is run, like a script."""
+    """A built-in name, FILE.py for its `recipe()`, or FILE.py:FUNCTION. The file is run, like a script."""
     if name in BUILT_IN:
         return BUILT_IN[name]()
-    if not (name.endswith(".py") and Path(name).is_file()):
+    path, _, function = (name if ".py:" in name else f"{name}:recipe").rpartition(":")
+    if not (path.endswith(".py") and Path(path).is_file()):
         raise ConfigError(f"the recipe {name!r} is neither a .py file nor one of {', '.join(BUILT_IN)}")
-    make = runpy.run_path(name).get("recipe")
+    make = runpy.run_path(path).get(function)
     if not (callable(make) and isinstance(recipe := make(), Recipe)):
-        raise ConfigError(f"{name} must define a function `recipe()` that returns a megak3.Recipe")
+        raise ConfigError(f"{path} must define a function `{function}()` that returns a megak3.Recipe")
     return recipe

@@ -18,4 +18,4 @@ class Options:
 
 def train(argv: Sequence[str]) -> None:
     recipe, options = parse("train", Options, argv)
-    run.train(recipe, options.out or Path("runs", Path(argv[0]).stem))
+    run.train(recipe, options.out or Path("runs", Path(argv[0].replace(".py:", "-")).stem))

@@ -1,5 +1,6 @@
 """Picture files to pixels, by the released processor's steps."""
 
+import base64
 import io
 import math
 import warnings
@@ -51,6 +52,17 @@ def read_pictures(paths: Path | Sequence[Path], max_patches: int = MAX_PATCHES) 
             raise DataError(f"frame {path} is {width}x{height}, but {paths[0]} of the same clip is not")
     size = shrunk_size(sizes[0], max_patches)
     return [Picture(files[n : n + CLIP_FRAMES], sizes[0], size) for n in range(0, len(files), CLIP_FRAMES)]
+
+
+def inline_picture(url: str, max_patches: int = MAX_PATCHES) -> Picture:
+    """The image in a base64 `data:` URL."""
+    try:
+        data = base64.b64decode(url.partition(";base64,")[2])
+        with warnings.catch_warnings(action="ignore"):
+            size = _decode(data).size
+    except ValueError as problem:
+        raise DataError(f"the image in a data: URL cannot be used: {problem}") from None
+    return Picture((data,), size, shrunk_size(size, max_patches))
 
 
 def shrunk_size(size: tuple[int, int], max_patches: int = MAX_PATCHES) -> tuple[int, int]:

@@ -72,7 +72,7 @@ class Backprop:
             model, objective, batches, scales, actions, self.zero, self.memory, self._side
         )
         Executor(model.stages, mesh.pp, worker).run(actions)
-        if vision:
+        if vision and not model.frozen_units:
             vision.backward(self.zero)
         self.zero.await_grads()
         mesh.world.all_reduce(worker.sums).wait()

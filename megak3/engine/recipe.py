@@ -15,6 +15,7 @@ from megak3.engine.objective import NextToken, Objective
 from megak3.engine.store import MemoryConfig
 from megak3.errors import ConfigError
 from megak3.layers.config import require_positive
+from megak3.layers.moe import RoutedExperts
 from megak3.model import K3Config, Model, build_model, k3_block
 from megak3.model.k3 import BlockBuilder
 from megak3.optim import OptimizerConfig
@@ -70,6 +71,8 @@ class Recipe:
     """Of weights and activations. Masters and gradients are at least float32."""
     fp8: bool = False
     """Run the large dense and expert matmuls in scaled FP8."""
+    qat: bool = False
+    """Train the routed experts with MXFP4 weights and MXFP8 inputs, for `export --mxfp4`."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     init_from: Path | None = None
     """A checkpoint, run or Hugging Face directory to take the weights and the model's config from."""
@@ -83,11 +86,15 @@ class Recipe:
     block: Suppress[BlockBuilder] = k3_block
     feed: Suppress[Callable[["Recipe", Model], Feed]] = TextFeed
     objective: Suppress[Objective] = field(default_factory=NextToken)
+    adapt: Suppress[Callable[[Model], None] | None] = None
+    """Gets the model while it is on the meta device, to freeze parts of it or to refuse its layout."""
 
     def __post_init__(self) -> None:
         require_positive(self, "", may_be_zero=("seed",))
         if self.fp8 and self.dtype != "bfloat16":
             raise ConfigError(f"fp8 needs dtype=bfloat16, not {self.dtype}")
+        if self.fp8 and self.qat:
+            raise ConfigError("fp8 would round the experts' MXFP4 weights again; choose fp8 or qat")
         periods(self.data, self.curriculum)
         if not 0 <= self.mtp_weight < float("inf"):
             raise ConfigError(f"mtp_weight={self.mtp_weight} must be finite and not negative")
@@ -105,4 +112,10 @@ class Recipe:
 
     def build_model(self, mesh: Mesh) -> Model:
         dtype, seq_len = getattr(torch, self.dtype), self.at(self.last_step).data.seq_len
-        return build_model(self.model, mesh, dtype=dtype, block=self.block, seq_len=seq_len)
+        model = build_model(self.model, mesh, dtype=dtype, block=self.block, seq_len=seq_len)
+        for layer in (layer for unit in model.units if self.qat for layer in unit.modules()):
+            if isinstance(layer, RoutedExperts):
+                layer.enable_qat()
+        if self.adapt:
+            self.adapt(model)
+        return model

@@ -24,7 +24,7 @@ from megak3.engine.recipe import Recipe
 from megak3.engine.trainer import Trainer
 from megak3.errors import ConfigError, TrainingError
 from megak3.hf import Weights, open_weights
-from megak3.parallel import Mesh
+from megak3.model import build_model
 
 logger = logging.getLogger("megak3")
 
@@ -48,7 +48,7 @@ def with_initial_weights(recipe: Recipe) -> tuple[Recipe, Weights | None]:
     if not recipe.init_from:
         return recipe, None
     weights = open_weights(recipe.init_from)
-    weights.check(replace(recipe, model=weights.config).build_model(Mesh()).parts())
+    weights.check(build_model(weights.config, block=recipe.block).parts())
     return replace(recipe, model=weights.config.with_extras_of(recipe.model)), weights
 
 

@@ -24,6 +24,7 @@ class Trainer:
         self.feed = recipe.feed(recipe, self.model)
         self.backprop = Backprop(recipe, self.model)
         self.zero = self.backprop.zero
+        self.model.await_weights = self.zero.await_all_values
         self.optimizer = Optimizer(
             recipe.optimizer, self.model, self.zero, on_host=recipe.memory.offload_optimizer
         )
@@ -50,8 +51,7 @@ class Trainer:
         return metrics | dict(zip(extremes, largest, strict=True))
 
     def validate(self) -> dict[str, float]:
-        for unit in self.model.own_units:
-            self.zero.await_values(unit)
+        self.zero.await_all_values()
         means = evaluate(
             self.model, self.recipe.objective, self.feed.valid(), self.recipe.memory.vision_patches
         )

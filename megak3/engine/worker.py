@@ -77,6 +77,9 @@ class TrainingWorker(ForwardWorker):
     def forward(self, unit: int, micro_batch: int, sources: list[Tensor]) -> Tensor:
         layer, batch = self.model.units[unit], self.batches[micro_batch]
         self.zero.await_values(layer)
+        if unit < self.model.frozen_units:
+            self._waiting[unit, micro_batch] = Stash(self.memory.policy("head"), torch.float32, ()), _nothing
+            return super().forward(unit, micro_batch, sources)
         policy = self.memory.policy(layer.kind)
         closed = sources if self.model.stages.closes[unit - 1] else sources[:-1]
         stash = Stash(policy, self.model.head.weight.dtype, [*closed, *layer.parameters()])
@@ -131,9 +134,13 @@ class TrainingWorker(ForwardWorker):
         return backward
 
 
+def _nothing(grad: Tensor) -> None:
+    """The backward pass of a unit that no trained weight lies behind."""
+
+
 def _backward_of(output: Tensor) -> Callable[[Tensor], None]:
     """Holds on to the output's graph, but not to its memory."""
     if not output.requires_grad:
-        return lambda grad: None
+        return _nothing
     edge, dtype = get_gradient_edge(output), output.dtype
     return lambda grad: torch.autograd.backward([edge], [grad.to(dtype)])

@@ -184,6 +184,7 @@ def _text_from_hf(raw: dict[str, Any]) -> K3Config:
         raise ConfigError(f"num_nextn_predict_layers is {mtp_layers}; megak3 supports 0 and 1")
     config = K3Config(
         mtp=bool(mtp_layers),
+        draft=_get(raw, "megak3_draft", bool, False),
         kda=KDAConfig(**read("kda", linear)),
         mla=MLAConfig(**read("mla", raw)),
         moe=MoEConfig(**read("moe", raw)),
@@ -230,6 +231,7 @@ def config_to_hf(config: K3Config) -> dict[str, Any]:
         "linear_attn_config": write("kda") | _layer_lists(config),
         "num_key_value_heads": config.mla.num_heads,
         "num_nextn_predict_layers": int(config.mtp),
+        **({"megak3_draft": True} if config.draft else {}),
         "use_cache": True,
         "use_grouped_topk": True,
     }

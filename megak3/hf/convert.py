@@ -105,7 +105,7 @@ def export_hf(
     """Write a Hugging Face directory, and return the weights that it was made from.
 
     bfloat16 keeps the release's float32 exceptions. With no `dtype`, trained weights take that form, and
-    imported ones keep their own. MXFP4 rounds the experts from that dtype, as training in it does.
+    imported ones keep their own. MXFP4 rounds the experts by way of bfloat16, as QAT does.
     """
     require_vacant(out)
     weights = open_weights(source)
@@ -188,6 +188,7 @@ class _OutputReader:
         for first, count in row_chunks(part.shape):
             rows = self.weights.rows(part, first, count, dtype)
             if output.content == "packed":
+                rows = rows.bfloat16()
                 scales = block_scales(rows) if known is None else known[first : first + count]
                 self.scales.setdefault(part.name, []).append(scales)
                 rows = encode(rows, scales)

@@ -61,7 +61,7 @@ class Weights(ABC):
         if self.config.mtp:
             layer = f"model.layers.{self.config.num_layers}."
             self.tensors = {name: spec for name, spec in self.tensors.items() if not name.startswith(layer)}
-            self.config = replace(self.config, mtp=False)
+            self.config = replace(self.config, mtp=False, draft=False)
 
     @abstractmethod
     def read_into(self, pieces: Iterable[Piece]) -> None:

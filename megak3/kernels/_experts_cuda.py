@@ -9,6 +9,7 @@ from megak3.kernels._gemm_cuda import Epilogue, Job, gemm
 from megak3.kernels.activation import Activation
 from megak3.kernels.experts import AddStackGrad, gather_rows, stack_groups
 from megak3.kernels.fp8 import Scaled, runs_in_fp8
+from megak3.kernels.qat import round_inner
 
 SUM_COLUMNS = 128  # the width of a GLU_BACKWARD tile
 
@@ -28,7 +29,7 @@ def forward(
     first.forward(
         Job.GLU, first.operand(rows, tokens), inner, Epilogue(activation, row_weights.float(), hidden)
     )
-    second.forward(Job.STORE, second.operand(inner), out)
+    second.forward(Job.STORE, second.operand(round_inner(inner, activation)), out)
     return out, hidden
 
 
@@ -50,7 +51,7 @@ def backward(
     sums = row_weights.new_empty(-(-width // SUM_COLUMNS), len(hidden))
     dy = second.operand(grad_out, tokens)
     second.backward(Job.GLU_BACKWARD, dy, inner, Epilogue(activation, row_weights, grad_hidden, hidden, sums))
-    add_down = second.adder(dy, second.operand(inner))
+    add_down = second.adder(dy, second.operand(round_inner(inner, activation)))
     dy = first.operand(grad_hidden)
     first.backward(Job.STORE, dy, grad_rows)
     return grad_rows, sums.sum(0), first.adder(dy, first.operand(rows, tokens)), add_down

@@ -18,6 +18,7 @@ from megak3.kernels.backend import report_slow_path, use_triton, wide
 from megak3.kernels.fp8 import runs_in_fp8
 from megak3.kernels.hopper import why_not_hopper
 from megak3.kernels.linear import accumulate_outer
+from megak3.kernels.qat import round_inner
 
 __all__ = ["combine_rows", "experts_backward", "experts_forward", "gather_rows", "sort_rows"]
 
@@ -77,7 +78,7 @@ def experts_forward(
         return forward(rows, row_weights, ends, gate_up, down, activation, tokens)
     rows = rows if tokens is None else gather_rows(rows, tokens)
     hidden = _product(rows, [stack.mT for stack in gate_up], ends)
-    inner = glu_reference(hidden, activation, row_weights)
+    inner = round_inner(glu_reference(hidden, activation, row_weights), activation)
     return _product(inner, [stack.mT for stack in down], ends), hidden
 
 
@@ -110,7 +111,9 @@ def experts_backward(
         inner = glu_reference(leaves[0], activation, leaves[1])
     grad_hidden, grad_row_weights = torch.autograd.grad(inner, leaves, _product(grad_out, down, ends))
     add_gate_up = partial(_add_outer, grad_hidden, rows, ends, stack_groups(down))
-    add_down = partial(_add_outer, grad_out, inner.detach(), ends, stack_groups(down))
+    add_down = partial(
+        _add_outer, grad_out, round_inner(inner.detach(), activation), ends, stack_groups(down)
+    )
     return _product(grad_hidden, gate_up, ends), grad_row_weights, add_gate_up, add_down
 
 

@@ -1,9 +1,9 @@
 """What the layers get to know about the tokens that they work on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,6 +41,8 @@ class Batch:
     images: Sequence[Image] = ()
     visual: VisualTokens | None = None
     """The engine makes these from `images`."""
+    mixer: Callable[[Any, Tensor], Tensor] | None = None
+    """Runs, given the layer and its input, in place of KDA and MLA: generation brings its caches this way."""
 
     @staticmethod
     def join(rows: Sequence["Batch"]) -> "Batch":

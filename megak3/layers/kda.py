@@ -45,6 +45,8 @@ class KDA(Layer):
         self.out = scope.matrix("o_proj", (hidden, width), split=tp, dim=1)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        if batch.mixer:
+            return batch.mixer(self, x)
         config, tp, cp = self.config, self.mesh.tp, self.mesh.cp
         piece = own_piece(batch.packing, cp)
         x = rebuildable(lambda x: all_gather(x, tp), x)

@@ -47,6 +47,8 @@ class GatedMLA(Layer):
         self.peak: Tensor | None = None  # per head, the largest row log-sum-exp since `take_peak`
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        if batch.mixer:
+            return batch.mixer(self, x)
         mesh = self.mesh
         q, latent, shared_key = (all_gather(t, mesh.sequence) for t in self.latents(x))
         q = rebuildable(lambda q: linear(q, self.q_up), q).unflatten(1, (self.heads, -1))

@@ -6,8 +6,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from megak3.errors import ConfigError
+from megak3.kernels import qat
 from megak3.kernels.activation import Activation
 from megak3.kernels.linear import linear
+from megak3.kernels.mxfp4 import BLOCK
 from megak3.kernels.norm import rms_norm
 from megak3.kernels.router import BINS, route
 from megak3.layers.base import Layer, Size, rebuildable
@@ -60,7 +63,20 @@ class RoutedExperts(Layer):
     def forward(
         self, x: Tensor, ids: Tensor, weights: Tensor, meanwhile: Callable[[], T]
     ) -> tuple[Tensor, T]:
+        if qat.trains_in_mxfp4(self.down):
+            x = qat.round_input(x)
         return routed_experts(x, ids, weights, self.gate_up, self.down, self.activation, self.mesh, meanwhile)
+
+    def enable_qat(self) -> None:
+        """Compute with MXFP4 weights and MXFP8 inputs."""
+        if any(width % BLOCK for width in self.down.shape[1:]):
+            raise ConfigError(
+                f"qat needs model.moe.latent_size and model.moe.expert_width to be multiples of {BLOCK}, "
+                f"not {self.down.shape[1]} and {self.down.shape[2]}"
+            )
+        self.activation = qat.RoundedActivation(**vars(self.activation))
+        for weight in (self.gate_up, self.down):
+            qat.enable_qat(weight)
 
     def size(self) -> Size:
         one = 3 * self.down[0].numel()

@@ -1,5 +1,7 @@
 """Multi-token prediction: one more block, which predicts the token after next."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -11,18 +13,27 @@ from megak3.layers.residual import Mix
 from megak3.layers.scope import Scope
 from megak3.parallel import Group
 from megak3.parallel.collectives import all_gather, own_share
+from megak3.parallel.init import constant
 
 
 class MTP(Layer):
     """A decoder layer with ordinary residuals, which shares the model's embedding and head."""
 
-    def __init__(self, mixer: Layer, ffn: Layer, scope: Scope) -> None:
+    def __init__(self, mixer: Layer, ffn: Layer, scope: Scope, *, draft: bool = False) -> None:
         super().__init__()
         self.embedding_norm, self.hidden_norm = Mix(scope, "enorm", None), Mix(scope, "hnorm", None)
         self.join = scope.matrix("eh_proj", (scope.hidden_size, 2 * scope.hidden_size))
         self.mixer_norm, self.mixer = Mix(scope, "input_layernorm", None), mixer
         self.ffn_norm, self.ffn = Mix(scope, "post_attention_layernorm", None), ffn
         self.final_norm = Mix(scope, "shared_head.norm", None)
+        shape = scope.hidden_size, 3 * scope.hidden_size
+        self.fuse = scope.matrix("fc_delta", shape, init=constant(0.0)) if draft else None
+
+    def features(self, sources: Sequence[Tensor], hidden: Tensor) -> Tensor:
+        """A draft model's input: the first and fourth blocks and the final states, times [0 0 I] + `fuse`."""
+        if self.fuse is None:
+            return hidden
+        return hidden + linear(torch.cat([sources[1], sources[:5][-1], hidden], dim=1), self.fuse)
 
     def forward(self, hidden: Tensor, next_embedding: Tensor, batch: Batch) -> Tensor:
         """From the states that predict token t + 1 and that token's embedding, those that predict t + 2."""

@@ -44,10 +44,11 @@ class Scope:
         dim: int = 0,
         matrix_rows: tuple[int, ...] = (),
         rule: Rule = "muon",
+        init: Init | None = None,
     ) -> nn.Parameter:
         """One `{name}.weight` of `shape` for each name, fused along the rows."""
         names = (names,) if isinstance(names, str) else names
-        init = normal(self.init_std)
+        init = init or normal(self.init_std)
         parts = tuple(Part(f"{self.prefix}{name}.weight", shape, init, matrix_rows) for name in names)
         return sharded_parameter(self._sharding(parts, rule, split, dim), self.dtype)
 

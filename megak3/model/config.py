@@ -29,6 +29,8 @@ class K3Config:
     activation: Activation = field(default_factory=Activation)
     mtp: bool = False
     """Add a multi-token-prediction layer, as layer `num_layers`."""
+    draft: bool = False
+    """Give that layer the projection through which a draft model reads earlier AttnRes blocks."""
     vision: VisionConfig | None = None
     """The vision tower and its projector. `VisionConfig()` is the released one."""
     norm_eps: float = 1e-5
@@ -44,6 +46,8 @@ class K3Config:
         require_positive(self, "model.", may_be_zero=("num_dense_layers", *_TOKEN_IDS))
         if any(not 0 <= index < self.num_layers for index in self.mla_layers or ()):
             raise ConfigError(f"model.mla_layers={self.mla_layers} must lie in 0 to {self.num_layers - 1}")
+        if self.draft and not self.mtp:
+            raise ConfigError("model.draft needs model.mtp: the draft model is the MTP layer")
         if self.mtp and self.attn_res_block is None:
             raise ConfigError(
                 "model.mtp needs model.attn_res_block: the MTP layer reads the embedding as AttnRes block 0"
@@ -64,7 +68,8 @@ class K3Config:
 
     def with_extras_of(self, other: "K3Config") -> "K3Config":
         """This model, with the MTP layer and vision tower of `other` where it has none itself."""
-        return replace(self, mtp=self.mtp or other.mtp, vision=self.vision or other.vision)
+        extras = {name: getattr(self, name) or getattr(other, name) for name in ("mtp", "draft", "vision")}
+        return replace(self, **extras)
 
 
 BYTE_VOCABULARY = 288  # 256 bytes and 32 special tokens

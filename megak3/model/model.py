@@ -1,6 +1,7 @@
 """A model is a list of units, of which each pipeline rank keeps its own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import cast
 
 import torch
@@ -16,7 +17,7 @@ from megak3.model.config import K3Config
 from megak3.model.placeholders import place_images
 from megak3.parallel import Mesh
 from megak3.parallel.pipeline.stages import Stages
-from megak3.parallel.sharding import Part, sharding_of
+from megak3.parallel.sharding import Part, freeze, sharding_of
 
 
 class Model(nn.Module):
@@ -43,10 +44,32 @@ class Model(nn.Module):
         self.own_units = nn.ModuleList([vision] if vision else [])
         self.own_units.extend(units[index] for index in self.stages.units_on(mesh.pp.index))
         self.size += Size(parameters=vision.parameter_count() if vision else 0)
+        self.frozen_units = 0  # this many, from the first on, need no backward pass; nor does the tower then
+        self.await_weights: Callable[[], None] = lambda: None  # in training, ZeRO's gathers
 
     @property
     def head(self) -> Head:
         return cast(Head, self.units[-1])
+
+    def train_only(self, module: nn.Module) -> None:
+        """Freeze all other parameters. Call this while the model is on the meta device."""
+        trained = set(module.parameters())
+        freeze(p for owner in (self, *self.units) for p in owner.parameters() if p not in trained)
+        owners = [{*unit.parameters()} for unit in self.units]
+        owners[0].update(self.vision.parameters() if self.vision else ())
+        self.frozen_units = next(index for index, own in enumerate(owners) if own & trained)
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """Run between training steps: on whole weights, with no gradients and no router statistics."""
+        self.await_weights()
+        was_training = self.training
+        try:
+            self.eval()
+            with torch.no_grad():
+                yield
+        finally:
+            self.train(was_training)
 
     def parts(self) -> list[Part]:
         """The logical tensors that this rank has a share of, in layer order."""
@@ -78,8 +101,12 @@ class Model(nn.Module):
 
     def hidden(self, batch: Batch) -> Tensor:
         """The final hidden states, by running all units in turn: without a pipeline."""
+        return self.head(self.sources(batch), batch)
+
+    def sources(self, batch: Batch) -> list[Tensor]:
+        """What the head reads: the closed blocks, and then the open sum."""
         outputs: dict[int, Tensor] = {}
-        for index, unit in enumerate(self.units):
-            outputs = {source: outputs[source] for source in self.stages.reads(index)}
+        for index, unit in enumerate(self.units[:-1]):
             outputs[index] = unit(list(outputs.values()), batch)
-        return outputs[len(self.units) - 1]
+            outputs = {source: outputs[source] for source in self.stages.reads(index + 1)}
+        return list(outputs.values())

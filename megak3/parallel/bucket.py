@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from megak3.kernels.backend import wide
+from megak3.kernels.qat import round_weights, trains_in_mxfp4
 from megak3.parallel.group import Pending
 from megak3.parallel.sharding import Piece, sharding_of
 
@@ -49,8 +50,12 @@ class Bucket:
             yield from sharding_of(each).pieces(shard, self.group.index * self.shard_size - self.starts[each])
 
     def gather(self) -> None:
-        """Start sending this rank's shard of `values` to the other replicas."""
-        self.gathering = self.group.all_gather(self.values, self.shard(self.values))
+        """Start sending this rank's shard of `values` to the other replicas. Under QAT, round it first."""
+        shard = self.shard(self.values)
+        for parameter in filter(trains_in_mxfp4, self.starts):  # the alignment keeps MXFP4's blocks whole
+            start = self.starts[parameter] - self.group.index * self.shard_size
+            round_weights(shard[max(start, 0) : max(start + parameter.numel(), 0)])
+        self.gathering = self.group.all_gather(self.values, shard)
 
 
 def _round_up(n: int, multiple: int) -> int:

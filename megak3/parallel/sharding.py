@@ -4,8 +4,8 @@ Initialisation, ZeRO, the gradient norm, Muon, checkpoints and Hugging Face conv
 """
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -96,6 +96,12 @@ def sharded_parameter(sharding: Sharding, dtype: torch.dtype, shape: Shape | Non
 
 def sharding_of(parameter: Tensor) -> Sharding:
     return vars(parameter)["sharding"]
+
+
+def freeze(parameters: Iterable[nn.Parameter]) -> None:
+    """Before ZeRO sees them: they then get no gradient and no optimizer state."""
+    for parameter in parameters:
+        vars(parameter.requires_grad_(False))["sharding"] = replace(sharding_of(parameter), rule="frozen")
 
 
 def pieces_of(parameter: Tensor) -> Iterator[Piece]:

@@ -81,6 +81,10 @@ class Zero:
         for bucket in self._of_unit[unit]:
             bucket.gathering.wait()
 
+    def await_all_values(self) -> None:
+        for bucket in self.buckets:
+            bucket.gathering.wait()
+
     def clear_grads(self) -> None:
         for bucket in self.trained:
             (bucket.whole_grad if bucket.grad._base is bucket.whole_grad else bucket.grad).zero_()

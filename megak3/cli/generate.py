@@ -1,0 +1,95 @@
+"""`megak3 generate`."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Literal
+
+import torch
+from tyro.conf import Positional, UseAppendAction, arg
+
+from megak3 import posttrain
+from megak3.data import load_tokenizer
+from megak3.data.order import draw
+from megak3.engine.launch import join_job, pick_device, world_size
+from megak3.engine.load import load_share
+from megak3.engine.recipe import DType
+from megak3.errors import ConfigError
+from megak3.hf import open_weights
+from megak3.parallel import Layout
+
+
+def generate(
+    source: Annotated[Positional[Path], arg(metavar="SOURCE")],
+    *,
+    prompt: UseAppendAction[list[str]],
+    chat: bool = False,
+    effort: Literal["low", "high", "max"] | None = None,
+    max_tokens: int = 256,
+    samples: int = 1,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    draft: int = 0,
+    seed: int = 0,
+    jsonl: bool = False,
+    tokenizer: str | None = None,
+    dtype: DType | None = None,
+    device: Literal["auto", "cpu", "cuda"] = "auto",
+) -> None:
+    """Print a model's continuation of each prompt. Under torchrun, the ranks divide the experts.
+
+    Args:
+        source: A run directory, a checkpoint or a Hugging Face directory.
+        prompt: The text to continue. Repeat the flag for a batch.
+        chat: Send each prompt as a user's message, and print the assistant's reply.
+        effort: With --chat, think first, with this reasoning effort.
+        max_tokens: The most tokens in each continuation.
+        samples: Continuations of each prompt, which share its prefill.
+        temperature: 0 always takes the likeliest token.
+        top_p: Sample from the likeliest tokens that together have this probability.
+        draft: Decode speculatively, with this many tokens at a time from the model's MTP layer.
+        seed: Of the sampling.
+        jsonl: Print a line of JSON for each continuation, with its reasoning and its token ids.
+        tokenizer: As for `prepare`. Default: the one stored with the model.
+        dtype: Default: bfloat16 on a GPU, float32 on the CPU.
+        device: Where to run.
+    """
+    if not prompt or not (chat or all(prompt)):
+        raise ConfigError("give --prompt TEXT, with at least one character")
+    if min(max_tokens, samples) < 1 or draft < 0:
+        raise ConfigError("--max-tokens and --samples must be at least 1, and --draft at least 0")
+    if effort and not chat:
+        raise ConfigError("--effort needs --chat")
+    sampling, weights = posttrain.Sampling(temperature, top_p), open_weights(source)
+    if not (spec := tokenizer or weights.tokenizer_dir):
+        raise ConfigError(f"{source} has no tokenizer; name one with --tokenizer")
+    if draft and not weights.config.mtp:
+        raise ConfigError(f"--draft needs an MTP layer, and {source} has none; see docs/post-training.md")
+    if not draft:
+        weights.drop_mtp()
+    vocabulary = load_tokenizer(spec)
+    texts = [os.fsencode(text).decode(errors="replace") for text in prompt for _ in range(samples)]
+    asked = [posttrain.Prompt([{"role": "user", "content": x}] if chat else x, effort=effort) for x in texts]
+    batch = [posttrain.Sample(x.encode(vocabulary), max_tokens, draw(seed, n)) for n, x in enumerate(asked)]
+
+    dtype = dtype or ("bfloat16" if pick_device(device).type == "cuda" else "float32")
+    with join_job(Layout(ep=world_size()), device) as mesh:
+        model = load_share(weights, mesh, getattr(torch, dtype))
+        started, stop = time.perf_counter(), {asked[0].stop(vocabulary)}
+        own = batch if mesh.rank == 0 else []
+        acceptance = posttrain.generate(model, own, stop=stop, sampling=sampling, draft=draft)
+        seconds = time.perf_counter() - started
+    if mesh.rank:
+        return
+    for number, (text, question, sample) in enumerate(zip(texts, asked, batch, strict=True)):
+        reply = question.read(sample.tokens[: -1 if sample.stopped else None], vocabulary)
+        if jsonl:
+            print(json.dumps({"prompt": text, **reply._asdict(), "tokens": sample.tokens}))
+        else:
+            thought = f"[thinking] {reply.reasoning}\n" if reply.reasoning else ""
+            print(("---\n" if number else "") + (thought if chat else text) + reply.content)
+    count = sum(len(sample.tokens) for sample in batch)
+    drafts = f"; {acceptance.rate:.1%} of {acceptance.drafted:,} draft tokens accepted" if draft else ""
+    print(f"{count:,} tokens in {seconds:.2f} s{drafts}", file=sys.stderr)

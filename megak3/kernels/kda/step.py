@@ -1,0 +1,55 @@
+"""KDA a few tokens at a time, for many sequences: the recurrence as generation runs it."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megak3.kernels.backend import use_triton
+from megak3.kernels.kda.reference import NORM_EPS
+
+__all__ = ["kda_steps"]
+
+
+def kda_steps(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gate: Tensor,
+    beta: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    state: Tensor,
+    lower_bound: float | None,
+    counts: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The outputs and the new state, without autograd. The maths is `kda`'s.
+
+    q, k, v, gate: [sequences, tokens, heads, dim]. beta: [sequences, tokens, heads].
+    With `counts` [sequences], later tokens leave the state as it is, and their outputs mean nothing.
+    """
+    sequences, tokens, heads, dim = q.shape
+    if state.shape != (sequences, heads, dim, dim):
+        raise ValueError(f"state has shape {tuple(state.shape)}; expected {(sequences, heads, dim, dim)}")
+    odd = lower_bound is None or dim not in (16, 32, 64, 128)
+    reason = "the kernel needs a bounded gate, and a head width of 16, 32, 64 or 128" if odd else None
+    if use_triton("kda_steps", q, reason):
+        from megak3.kernels.kda._step_triton import steps
+
+        return steps(q, k, v, gate, beta, a_log, dt_bias, state, lower_bound, counts)
+
+    out = torch.empty_like(v)
+    q, k, v, gate, beta = (x.to(state.dtype) for x in (q, k, v, gate, beta))
+    q = q * (torch.rsqrt(q.square().sum(-1, keepdim=True) + NORM_EPS) * dim**-0.5)
+    k = k * torch.rsqrt(k.square().sum(-1, keepdim=True) + NORM_EPS)
+    rate, gate = a_log.exp()[:, None], gate + dt_bias.view(heads, dim)
+    g = rate * F.logsigmoid(-gate) if lower_bound is None else lower_bound * (rate * gate).sigmoid()
+    beta = beta.sigmoid()[..., None]
+    if counts is not None:
+        counted = (torch.arange(tokens, device=q.device) < counts[:, None])[..., None, None]
+        g, beta = g.where(counted, 0), beta.where(counted, 0)
+    for t in range(tokens):
+        key, state = k[:, t, :, :, None], state * g[:, t, :, :, None].exp()
+        error = v[:, t] - (key * state).sum(2)
+        state.addcmul_(key, (beta[:, t] * error)[:, :, None])
+        out[:, t] = (q[:, t, :, :, None] * state).sum(2)
+    return out, state

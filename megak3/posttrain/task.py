@@ -1,0 +1,86 @@
+"""What a recipe says about an RL or distillation run."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megak3.data import Tokenizer, chat
+from megak3.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str | Sequence[chat.Json]
+    """Plain text to continue, or a conversation's messages."""
+    answer: Any = None
+    """Whatever the reward function needs."""
+    domain: str = ""
+    effort: str | None = None
+    """low, high or max. A conversation is in thinking mode if it has one."""
+    budget: int | None = None
+    """The usual length of a response, in tokens."""
+
+    def encode(self, tokenizer: Tokenizer) -> list[int]:
+        if isinstance(self.text, str):
+            return tokenizer.encode(self.text)
+        segments = chat.render(self.text, thinking=bool(self.effort), effort=self.effort, prompt=True)
+        ids, _, pictures = chat.encode(segments, tokenizer)
+        if pictures:
+            raise ConfigError("generation takes text only; leave the images out of the prompt")
+        return ids
+
+    def read(self, response: Sequence[int], tokenizer: Tokenizer) -> chat.Reply:
+        if isinstance(self.text, str):
+            return chat.Reply("", tokenizer.decode(response))
+        return chat.read_reply(response, tokenizer, thinking=bool(self.effort))
+
+    def stop(self, tokenizer: Tokenizer) -> int:
+        return tokenizer.eos_id if isinstance(self.text, str) else tokenizer.special(chat.END.name)
+
+
+@dataclass(frozen=True)
+class Task:
+    """A step learns from `data.global_batch` responses. With its prompt, each fits in `data.seq_len`."""
+
+    prompts: Sequence[Prompt]
+    reward: Callable[[Prompt, chat.Reply], float]
+    held_out: Sequence[Prompt] = ()
+    """Validation samples one response to each of the first `eval.batches` × `data.global_batch`."""
+    samples: int = 8
+    """Responses to each prompt."""
+    finish: float = 1.0
+    """Generation pauses once this fraction of the prompts in progress has all its responses."""
+    multiples: Mapping[str | None, float] = field(default_factory=dict)
+    """By effort: a response longer than this multiple of its prompt's budget gets a reward of −1."""
+    teachers: Mapping[str | tuple[str, str], str | Path] = field(default_factory=dict)
+    """Stored models, by domain or by (domain, effort). If there are any, rewards are only logged."""
+    tokenizer: str | None = None
+    """None takes the one stored with the recipe's `init_from`."""
+
+    def __post_init__(self) -> None:
+        if not self.prompts:
+            raise ConfigError("the task has no prompts")
+        if self.samples < (least := 1 if self.teachers else 2):
+            raise ConfigError(f"the task's samples={self.samples} must be at least {least}")
+        if not 0 < self.finish <= 1:
+            raise ConfigError(f"the task's finish={self.finish} must be above 0 and at most 1")
+        for prompt in (*self.prompts, *self.held_out):
+            if prompt.budget is not None and not 1 <= self.allowance(prompt) < math.inf:
+                raise ConfigError(
+                    f"a prompt has effort={prompt.effort!r} and budget={prompt.budget}, so the task's "
+                    f"multiples={dict(self.multiples)} must allow that effort at least one token"
+                )
+            if self.teachers and self.teacher(prompt) is None:
+                raise ConfigError(
+                    f"none of the task's teachers, {list(self.teachers)}, is for domain={prompt.domain!r} "
+                    f"and effort={prompt.effort!r}"
+                )
+
+    def allowance(self, prompt: Prompt) -> float:
+        """The most tokens that a response may have, with its stop token."""
+        return math.inf if prompt.budget is None else self.multiples.get(prompt.effort, 0) * prompt.budget
+
+    def teacher(self, prompt: Prompt) -> str | Path | None:
+        return self.teachers.get((prompt.domain, prompt.effort or ""), self.teachers.get(prompt.domain))

@@ -1,0 +1,210 @@
+"""Cached and speculative generation against the full forward pass, and the draft model's training."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from megak3 import Layout, OptimizerConfig
+from megak3.engine.launch import join_job
+from megak3.engine.trainer import Trainer
+from megak3.errors import ConfigError
+from megak3.kernels.kda import kda
+from megak3.kernels.kda.step import kda_steps
+from megak3.kernels.packing import Packing
+from megak3.layers import IGNORE, KDAConfig, MLAConfig
+from megak3.parallel import Mesh
+from megak3.posttrain import Sample, Sampling, draft, draft_training, generate
+from megak3.posttrain.cache import Cache
+from megak3.posttrain.drafter import Drafter
+from tests.equivalence import MICRO, RECIPE, difference_from_one_process, row
+from tests.ranks import run_ranks
+
+SMALL = replace(MICRO, num_layers=3, mla_layers=(1,), attn_res_block=1, mtp=True, draft=True)
+FEW_TOKENS = replace(SMALL, vocab_size=4, pad_token_id=None)  # so that an untrained draft is often right
+OTHER_FORMS = replace(
+    MICRO,
+    attn_res_block=None,
+    kda=KDAConfig(num_heads=2, head_dim=8, conv_taps=2, gate_lower_bound=None, full_rank_gate=False),
+    mla=MLAConfig(2, q_rank=None, kv_rank=8, key_dim=6, shared_key_dim=0, value_dim=4, output_gate=False),
+)
+PROMPTS = [[1], [2, 3, 0, 1, 1, 2, 3] * 3, [3, 2], [1]]
+
+
+def random_model(config, mesh=None, dtype="float64"):
+    trainer = Trainer(replace(RECIPE, model=config, dtype=dtype), mesh or Mesh())
+    trainer.initialize()
+    if config.draft:
+        fuse = trainer.model.head.mtp.fuse
+        fuse.data.copy_(torch.randn(fuse.shape, generator=torch.Generator().manual_seed(0)) * 0.1)
+    return trainer.model
+
+
+def samples(limit=9):
+    return [Sample(prompt, limit + key, key) for key, prompt in enumerate(PROMPTS)]
+
+
+def full_log_probs(model, sample):
+    with model.inference():
+        logits = model(torch.tensor([[*sample.prompt, *sample.tokens]]))[0, len(sample.prompt) - 1 : -1]
+    return logits.double().log_softmax(1).cpu()[range(len(logits)), sample.tokens]
+
+
+def assert_follows_the_model(model, batch):
+    for sample in batch:
+        actual = torch.tensor(sample.log_probs, dtype=torch.float64)
+        torch.testing.assert_close(actual, full_log_probs(model, sample), rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("config", [MICRO, OTHER_FORMS], ids=["k3", "other forms"])
+def test_cached_generation_equals_the_full_forward_pass(config, monkeypatch):
+    monkeypatch.setattr("megak3.posttrain.cache.GROWTH", 2)
+    model, batch = random_model(config), samples()
+    generate(model, batch)
+    assert [len(sample.tokens) for sample in batch] == [9, 10, 11, 12]
+    assert batch[0].tokens != batch[3].tokens[:9]
+    assert_follows_the_model(model, batch)
+    assert model.training and not any(buffer.any() for buffer in model.buffers())  # no router statistics
+
+
+def test_samples_of_one_prompt_share_its_prefill():
+    model, seen = random_model(SMALL), []
+    model.units[0].register_forward_hook(lambda unit, inputs, output: seen.append(len(output)))
+    generate(model, [Sample(PROMPTS[1], 2, key) for key in range(5)])
+    assert seen == [len(PROMPTS[1]), 5]
+
+
+def test_a_sample_is_the_same_alone_paused_or_stopped():
+    model, together, paused = random_model(SMALL), samples(), samples()
+    generate(model, together)
+    generate(model, paused, until=lambda: len(paused[0].tokens) >= 3)
+    assert [len(sample.tokens) for sample in paused] == [3] * 4
+    generate(model, paused[1:2])
+    assert paused[1].tokens == together[1].tokens
+    generate(model, paused[2:3], stop={stop := together[2].tokens[5]})
+    assert (
+        paused[2].stopped and paused[2].tokens == together[2].tokens[: together[2].tokens.index(stop, 3) + 1]
+    )
+
+
+def test_top_p_keeps_the_fewest_tokens_that_reach_it():
+    p = Sampling(top_p=0.7).probabilities(torch.tensor([[0.1, 0.5, 0.15, 0.25]]).log())
+    torch.testing.assert_close(p, torch.tensor([[0, 2 / 3, 0, 1 / 3]]))
+
+
+@pytest.mark.parametrize("depth", [1, 4])
+def test_greedy_speculative_decoding_gives_the_same_tokens(depth):
+    model, plain, fast = random_model(FEW_TOKENS), samples(), samples()
+    generate(model, plain, sampling=Sampling(0))
+    acceptance = generate(model, fast, sampling=Sampling(0), draft=depth)
+    assert 0 < acceptance.accepted < acceptance.drafted
+    assert [sample.tokens for sample in fast] == [sample.tokens for sample in plain]
+
+
+def test_speculative_sampling_keeps_the_distribution():
+    model, count = random_model(FEW_TOKENS), 3000
+    batch = [Sample([2, 1], 4, key) for key in range(count)]
+    assert 0.1 < generate(model, batch, draft=2).rate < 0.9
+    assert_follows_the_model(model, batch[:8])
+    texts = torch.cartesian_prod(*[torch.arange(4)] * 4)
+    with model.inference():
+        logits = model(torch.cat([torch.tensor([[2, 1]]).expand(256, 2), texts], dim=1))[:, 1:-1]
+    expected = logits.softmax(2).gather(2, texts[..., None]).prod(1)[:, 0] * count
+    found = (torch.tensor([s.tokens for s in batch]) @ 4 ** torch.arange(3, -1, -1)).bincount(minlength=256)
+    common = expected > 5
+    chi_square, cells = ((found - expected).square() / expected)[common].sum(), common.sum()
+    assert cells > 30 and chi_square < cells + 4 * (2 * cells) ** 0.5
+
+
+def generate_on_rank(depth):
+    with join_job(Layout(ep=2), "cpu") as mesh:
+        batch = samples(4) if mesh.rank else []
+        generate(random_model(FEW_TOKENS, mesh), batch, draft=depth)
+        return [sample.tokens for sample in batch]
+
+
+def test_an_idle_rank_serves_its_experts():
+    generate(random_model(FEW_TOKENS), batch := samples(4), draft=2)
+    assert run_ranks(2, generate_on_rank, 2) == [[], [sample.tokens for sample in batch]]
+
+
+@pytest.mark.parametrize("prompt, depth", [([], 0), ([48], 0), ([1], 2)])
+def test_bad_requests_are_refused(prompt, depth):
+    with pytest.raises(ConfigError, match=r"prompt|MTP"):
+        generate(random_model(MICRO), [Sample(prompt, 1)], draft=depth)
+
+
+@pytest.mark.parametrize("counts", [None, [1, 3]])
+def test_the_step_kernel_equals_the_chunked_recurrence(counts, fused, monkeypatch):
+    torch.manual_seed(0)
+    dim, lengths = 128 if fused.type == "cuda" else 16, counts or [3, 3]
+    inputs = [*torch.randn(4, 2, 3, 2, dim), torch.randn(2, 3, 2)]
+    rest = torch.randn(2), torch.randn(2 * dim), torch.randn(2, 2, dim, dim)
+    out, state = kda_steps(
+        *(x.to(fused) for x in (*inputs, *rest)), -5.0, counts and torch.tensor(counts, device=fused)
+    )
+    monkeypatch.setenv("MEGAK3_KERNELS", "reference")
+    kept = torch.arange(3) < torch.tensor(lengths)[:, None]
+    expected = kda(
+        *(x[kept] for x in inputs), *rest[:2], Packing(lengths), initial_state=rest[2], return_state=True
+    )
+    torch.testing.assert_close((out.cpu()[kept], state.cpu()), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_the_unrolled_draft_is_the_draft_that_generates(monkeypatch):
+    monkeypatch.setattr(draft, "QUERIES_AT_ONCE", 4)
+    model, batch, cache = random_model(SMALL), row([5, 14], 0), Cache(torch.device("cpu"))
+    text = batch.tokens[5:]
+    with model.inference():
+        sources = model.sources(batch)
+        unrolled = draft.unroll(model.head, sources, model.head(sources, batch), batch, 3)
+        sources = model.sources(cache.prefill(prompts := [text[:5].tolist()]))
+        drafter = Drafter(model, prompts, sources, torch.tensor([0]), text[5:6])
+        states = [drafter.hidden, drafter.deepen(text[6:7]), drafter.deepen(text[7:8])]
+        drafter.follow(model.sources(cache.extend(text[None, 5:9])), text[None, 6:10], torch.tensor([1]))
+        states += [drafter.hidden, drafter.deepen(text[8:9])]
+    expected = [x[5 + 4] for x in unrolled] + [x[5 + 6] for x in unrolled[:2]]
+    torch.testing.assert_close(torch.cat(states), torch.stack(expected), rtol=0, atol=1e-10)
+
+
+def test_the_lk_loss_and_its_gradient_follow_the_definition(monkeypatch):
+    monkeypatch.setattr(draft, "LOGITS_AT_ONCE", 48 * 5)
+    model, batch, objective = random_model(SMALL), row([2, 6, 5], 0), draft.DraftAcceptance(3)
+    model.head.weight.requires_grad_(False)
+    head, sources = model.head, [x.detach() for x in model.sources(batch)]
+    loss, _ = objective.sums(head, sources, batch)
+    monkeypatch.setattr(draft._Recomputed, "apply", lambda function, *inputs: function(*inputs))
+    p = head.logits(head(sources, batch)).softmax(1)
+    terms = [
+        -torch.minimum(head.logits(states).softmax(1)[t], p[t + depth]).sum().log()
+        for depth, states in enumerate(draft.unroll(head, sources, head(sources, batch), batch, 3), 1)
+        for t in range(13 - depth)
+        if IGNORE not in batch.targets[t : t + depth + 1]
+    ]
+    assert objective.counts(batch)[0] == len(terms) == 15
+    weights = [head.mtp.fuse, head.mtp.mixer.kv_down, head.mtp.mixer.q_up]
+    actual, expected = ([x, *torch.autograd.grad(x, weights)] for x in (loss, sum(terms)))
+    torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-11)
+
+
+DRAFT = draft_training(replace(RECIPE, model=FEW_TOKENS, optimizer=OptimizerConfig(lr=0.03), steps=2), 2)
+
+
+def test_draft_training_raises_acceptance_and_changes_only_the_draft():
+    trainer = Trainer(replace(DRAFT, data=replace(DRAFT.data, micro_batch=4), steps=20), Mesh())
+    trainer.initialize()
+    model, before = trainer.model, [p.clone() for p in trainer.model.parameters()]
+    model.units[1].register_forward_hook(lambda unit, inputs, output: graphs.append(output.requires_grad))
+    graphs, rates = [], []
+    for steps in (range(0), range(1, 21)):
+        for step in steps:
+            trainer.step(step)
+        rates.append(generate(model, [Sample([1, 2], 12, key) for key in range(64)], draft=2).rate)
+    assert rates[1] > rates[0] + 0.1 and not any(graphs)
+    changed = {p for p, old in zip(model.parameters(), before, strict=True) if not p.equal(old)}
+    assert changed == set(model.head.mtp.parameters())
+
+
+def test_draft_training_is_the_same_on_four_ranks():
+    error, name = difference_from_one_process(replace(DRAFT, layout=Layout(pp=2, ep=2, zero=2)), 4)
+    assert error < 1e-8, name

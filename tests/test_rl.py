@@ -1,0 +1,202 @@
+"""RL and distillation: the objective, the rollouts, and their independence of layout and restarts."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from megak3 import CheckpointConfig, DataConfig, EvalConfig, Layout, OptimizerConfig, load_model, train
+from megak3.checkpoint.format import Checkpoint
+from megak3.checkpoint.run import checkpoints_in
+from megak3.cli import main
+from megak3.data import load_tokenizer
+from megak3.engine.layouts import check_layout
+from megak3.engine.run import with_initial_weights
+from megak3.engine.trainer import Trainer
+from megak3.errors import ConfigError, TrainingError
+from megak3.layers import IGNORE
+from megak3.model import K3_SMALL
+from megak3.parallel import Mesh
+from megak3.posttrain import PolicyGradient, Prompt, Sample, Task, generate, reinforcement
+from tests import micro_recipe
+from tests.equivalence import row
+from tests.ranks import run_ranks
+from tests.runs import metrics, stored_state
+from tests.test_generation import full_log_probs
+
+MICRO = micro_recipe.recipe()
+PROMPTS = [
+    Prompt("xy"[n % 2] * (1 + n % 3), domain="xy"[n % 2], effort="low", budget=2 + n) for n in range(6)
+]
+
+
+def share_of_a(prompt, reply):
+    return reply.content.count("a") / max(1, len(reply.content))
+
+
+TASK = Task(PROMPTS, share_of_a, PROMPTS[:3], samples=2, finish=0.5, multiples={"low": 1.5})
+
+
+@pytest.fixture(scope="module")
+def bases(tmp_path_factory):
+    """Two models: one writes a few of the letters a and b, and the other has begun to learn c."""
+    folder = tmp_path_factory.mktemp("rl")
+    for name, words, steps in (("ab", ["a", "bb", "ba", "abab", "b", "aabba"], 20), ("c", ["cc"], 3)):
+        (folder / "text.jsonl").write_text("".join(f'{{"text": "{p}{w}"}}\n' for p in "xy" for w in words))
+        main(["prepare", str(folder / "text.jsonl"), "--tokenizer", "bytes", "--out", str(folder / "text")])
+        data = DataConfig((folder / "text",), seq_len=48, global_batch=1)
+        recipe = replace(
+            MICRO, data=data, optimizer=OptimizerConfig(lr=0.15), checkpoint=CheckpointConfig(10)
+        )
+        train(replace(recipe, steps=steps), folder / name)
+    return folder
+
+
+def rl(bases, task=TASK, **changes):
+    settings = {"data": DataConfig(seq_len=12, global_batch=4, micro_batch=1), "init_from": bases / "ab"}
+    return reinforcement(replace(MICRO, **settings | changes), task)
+
+
+def trainer_of(recipe):
+    recipe, weights = with_initial_weights(recipe)
+    trainer = Trainer(recipe, Mesh())
+    trainer.initialize(weights)
+    return trainer
+
+
+@pytest.mark.parametrize("signal", ["advantage", "teacher_log_prob"])
+def test_the_objective_token_by_token(signal):
+    ratios = torch.tensor([1.0, 0.6, 1.9, 0.4, 2.5, 0.4, 2.5, 1e300, 7.0], dtype=torch.float64)
+    advantages = torch.tensor([0.5, -9.0, 9.0, 1.0, 1.0, -1.0, -1.0, 1.0, 1.0], dtype=torch.float64)
+    log_probs = torch.full((9,), -3.0, dtype=torch.float64, requires_grad=True)
+    extras = {
+        "old_log_prob": -3 - ratios.log(),
+        "reward": torch.ones(9),
+        "domain": torch.tensor([-1] * 8 + [0]),
+    }
+    extras[signal] = advantages if signal == "advantage" else advantages - 3
+
+    def head(sources, batch):
+        return None
+
+    head.log_probs = lambda hidden, targets: log_probs
+    objective, batch = PolicyGradient(penalty=0.1, teacher_clip=2), replace(row([9], 0), extras=extras)
+    loss, masked, *_ = objective.sums(head, [], batch)
+    used = advantages if signal == "advantage" else advantages.clamp(-2, 2)
+    gains = [r * a if 0.5 <= r <= 2 else 0 for r, a in zip(ratios[:8].tolist(), used.tolist(), strict=False)]
+    logs = ratios[:8].log().tolist()
+    assert masked == 5 and objective.counts(batch)[0] == 8
+    assert loss.item() == pytest.approx(sum(0.1 * x * x for x in logs) - sum(gains))
+    slopes = [0.2 * x - gain for x, gain in zip(logs, gains, strict=True)]
+    assert torch.autograd.grad(loss, log_probs)[0].tolist() == pytest.approx([*slopes, 0])
+
+
+def test_rollouts_are_on_policy_and_rewarded_within_their_budgets(bases):
+    task = replace(TASK, prompts=[Prompt("xx", effort="low", budget=2)], samples=16, finish=1)
+    trainer = trainer_of(rl(bases, task, data=DataConfig(seq_len=12, global_batch=16, micro_batch=16)))
+    (batch,), tokenizer = trainer.feed.train(1), load_tokenizer("bytes")
+    log_probs = trainer.model.head.log_probs(trainer.model.hidden(batch), batch.targets)
+    torch.testing.assert_close(batch.extras["old_log_prob"], log_probs, rtol=0, atol=1e-10)
+    rewards = []
+    for first, *response in (x.tolist() for x in batch.targets.split(batch.packing.lengths)):
+        assert first == IGNORE and len(response) <= 3
+        text = tokenizer.decode(response[:-1])
+        rewards.append(text.count("a") / max(1, len(text)) if response[-1] == tokenizer.eos_id else -1)
+    assert min(rewards) == -1 and max(rewards) > 0
+    advantages = batch.extras["advantage"][batch.extras["domain"] >= 0]
+    assert advantages.tolist() == pytest.approx([reward - sum(rewards) / 16 for reward in rewards])
+
+
+def test_rl_raises_the_reward(bases):
+    task = replace(TASK, held_out=PROMPTS * 16, samples=8, finish=0.8)
+    data = DataConfig(seq_len=12, global_batch=32, micro_batch=32)
+    trainer = trainer_of(
+        rl(bases, task, data=data, steps=12, eval=EvalConfig(), optimizer=OptimizerConfig(0.03))
+    )
+    before = trainer.validate()["valid_reward"]
+    for step in range(1, 13):
+        trainer.step(step)
+    assert trainer.validate()["valid_reward"] > before + 0.4
+
+
+def test_each_response_is_scored_by_its_own_teacher(bases):
+    teachers = {"x": bases / "c", ("x", "low"): bases / "ab", "y": bases / "c"}
+    recipe = rl(
+        bases, replace(TASK, teachers=teachers), data=DataConfig(seq_len=12, global_batch=12, micro_batch=12)
+    )
+    (batch,) = trainer_of(recipe).feed.train(1)
+    models = {
+        ord("x"): load_model(bases / "ab", dtype="float64"),
+        ord("y"): load_model(bases / "c", dtype="float64"),
+    }
+    columns = (batch.tokens, batch.targets, batch.extras["teacher_log_prob"])
+    for tokens, targets, scores in zip(*(x.split(batch.packing.lengths) for x in columns), strict=True):
+        log_probs, generated = models[int(tokens[0])](tokens[None])[0].log_softmax(1), targets != IGNORE
+        torch.testing.assert_close(
+            scores[generated], log_probs[generated].gather(1, targets[generated, None])[:, 0]
+        )
+
+
+def assert_same_run(actual, expected, tolerance):
+    torch.testing.assert_close(metrics(actual), metrics(expected), rtol=tolerance, atol=tolerance / 100)
+    torch.testing.assert_close(
+        stored_state(actual), stored_state(expected), rtol=tolerance, atol=tolerance / 100
+    )
+
+
+@pytest.mark.parametrize("distil", [False, True], ids=["rewards", "teachers"])
+def test_a_run_resumes_its_paused_rollouts_exactly_and_on_two_ranks(distil, bases, tmp_path):
+    task = (
+        replace(TASK, teachers={"x": checkpoints_in(bases / "ab")[1], "y": bases / "c"}) if distil else TASK
+    )
+    whole, parts, ranks = (tmp_path / name for name in ("whole", "parts", "ranks"))
+    train(rl(bases, task), whole)
+    train(rl(bases, task, stop_at=1), parts)
+    pool = Checkpoint(checkpoints_in(parts)[0]).meta["feed"]["pool"]
+    assert any(rewards is None and any(s[0] and not s[2] for s in samples) for _, (rewards, samples) in pool)
+    train(rl(bases, task), parts)
+    assert_same_run(parts, whole, 0)
+    run_ranks(2, train, rl(bases, task, stop_at=3, layout=Layout(ep=2, zero=2)), ranks)
+    train(rl(bases, task), ranks)
+    assert_same_run(ranks, whole, 1e-8)
+
+
+def test_what_cannot_work_is_refused(bases, tmp_path):
+    with pytest.raises(ConfigError, match=r"(?s)expert parallelism only, not layout.tp=2.*--layout.tp 1"):
+        check_layout(rl(bases, layout=Layout(tp=2)), 2)
+    for changes, message in [
+        ({"samples": 3}, "multiple of the task's samples=3"),
+        ({"multiples": {}}, "effort='low'"),
+        ({"teachers": {"x": bases / "ab"}}, "domain='y'"),
+        ({"prompts": [Prompt("x" * 12)]}, "data.seq_len=12"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            train(rl(bases, replace(TASK, **changes)), tmp_path / "refused")
+    assert not (tmp_path / "refused").exists()
+    with pytest.raises(TrainingError, match="reward function gave nan"):
+        train(rl(bases, replace(TASK, reward=lambda *_: math.nan)), tmp_path / "nan")
+
+
+@pytest.mark.gpu
+def test_generation_and_rl_through_the_fused_kernels(caplog):
+    model = replace(K3_SMALL, num_layers=4, mtp=True, draft=True)
+    prompts = [Prompt("Some text. " * n) for n in (1, 2, 20, 21)]
+    recipe = replace(
+        MICRO, model=model, dtype="bfloat16", device="cuda", qat=True, optimizer=OptimizerConfig(1e-4)
+    )
+    data = DataConfig(seq_len=256, global_batch=16, micro_batch=16)
+    task = Task(prompts, share_of_a, samples=8, finish=0.5, tokenizer="bytes")
+    trainer = Trainer(reinforcement(replace(recipe, data=data), task), Mesh(device="cuda"))
+    trainer.initialize()
+    for depth in (0, 3):
+        batch = [Sample(list(prompt.text.encode()), 40, key) for key, prompt in enumerate(prompts)]
+        generate(trainer.model, batch, draft=depth)
+        errors = torch.cat([torch.tensor(s.log_probs) - full_log_probs(trainer.model, s) for s in batch])
+        print(depth, errors.abs().mean(), errors.abs().max())
+        assert errors.abs().mean() < 0.03
+    for step in (1, 2):
+        result = trainer.step(step)
+        print({name: float(value) for name, value in result.items()})
+        assert 0 < result["grad_norm"] < math.inf and result["masked"] < 0.05
+    assert "slow path" not in caplog.text
