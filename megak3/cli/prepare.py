@@ -24,6 +24,7 @@ def prepare(
     *,
     tokenizer: str,
     out: Path,
+    chat: bool = False,
     format: Literal["auto", "text", "jsonl", "parquet"] = "auto",
     field: str = "text",
     image_field: str | None = "images",
@@ -41,6 +42,7 @@ def prepare(
         files: Files or folders. `.gz`, `.zst` and `.bz2` files are decompressed.
         tokenizer: `bytes`, a Hub name, a tokenizer.json, a tiktoken.model, or a folder that holds one.
         out: The prefix of the files to write. Earlier files of that name are replaced on success.
+        chat: Read JSONL conversations with OpenAI-style `messages`, to train on the assistant's turns only.
         format: `auto` goes by the name: .jsonl, .ndjson and .json are JSONL, and unknown endings are text.
         field: The JSONL key or Parquet column that holds the text.
         image_field: The key or column that lists image paths, and clips as lists of those. None ignores it.
@@ -52,6 +54,8 @@ def prepare(
         skip_bad: Count and skip bad JSONL and Parquet records, where the default is to stop.
         workers: Tokenising processes. Default: up to one per core, by the size of the input.
     """
+    import numpy as np
+
     from megak3.data import Corpus, load_tokenizer
     from megak3.data.prepare import Tally, prepare_corpus
     from megak3.data.records import Reader, find_files
@@ -80,11 +84,15 @@ def prepare(
         show(tally.bytes_read)
 
     loaded = load_tokenizer(tokenizer, eos=eos)
+    if chat:
+        loaded.special("<|end_of_msg|>")  # refuses a tokenizer that is not K3's
     with _sigterm_unwinds(), _progress(size) as show:
         prefixes = prepare_corpus(
             paths,
             out,
-            reader=Reader(field, document, format, on_bad if skip_bad else None, image_field, max_patches),
+            reader=Reader(
+                field, document, format, on_bad if skip_bad else None, image_field, max_patches, chat
+            ),
             tokenizer=loaded,
             valid_fraction=valid_fraction,
             workers=workers,
@@ -99,6 +107,12 @@ def prepare(
         print(
             f"Wrote {corpus.prefix}.bin and .idx: {corpus.documents:,} document(s), {len(corpus):,} tokens."
         )
+        if corpus.mask is not None:
+            lengths = np.diff(corpus.document_ends(0, len(corpus)), prepend=0)
+            print(
+                f"Wrote {corpus.prefix}.mask: {np.count_nonzero(corpus.mask):,} tokens are the assistant's. "
+                f"The longest conversation needs --data.seq-len {lengths.max()}; too long ones are left out."
+            )
         if corpus.images:
             print(f"Wrote {corpus.images.path}: {corpus.images.frames:,} image(s) and frame(s).")
     if not valid_fraction and Path(f"{out}.valid.idx").exists():

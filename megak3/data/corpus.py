@@ -1,7 +1,8 @@
 """Token files in Megatron's indexed format: PREFIX.bin holds the tokens, PREFIX.idx says where they divide.
 
 The index is a header, then each sequence's length (int32) and byte offset (int64), then the marks (int64):
-the sequences at which documents start.
+the sequences at which documents start. Conversations also have a PREFIX.mask: a header, and then a byte for
+each token, 1 if the model learns to write it.
 """
 
 import mmap
@@ -22,6 +23,7 @@ from megak3.errors import DataError
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, marks
 _MAGIC, _VERSION = b"MMIDIDX\0\0", 1
+_MASK_HEADER = b"MK3MASK\0" + struct.pack("<Q", 1)  # magic, version
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _BLOCK = 1 << 20  # elements handled at a time, which bounds memory
 _AGAIN = "copy the file again, or rerun `megak3 prepare`"
@@ -35,6 +37,15 @@ def _map(path: Path) -> mmap.mmap | bytes:
         raise DataError(
             f"{path}: {error.strerror}; `megak3 prepare FILES --tokenizer T --out PREFIX` writes token files"
         ) from error
+
+
+def _read_mask(path: Path, tokens: int) -> np.ndarray:
+    data = _map(path)
+    if data[: len(_MASK_HEADER)] != _MASK_HEADER or len(data) != len(_MASK_HEADER) + tokens:
+        raise DataError(
+            f"{path} is truncated, from a later megak3, or belongs to other token files; {_AGAIN}"
+        )
+    return np.frombuffer(data, np.uint8, tokens, len(_MASK_HEADER))
 
 
 class Corpus:
@@ -76,6 +87,7 @@ class Corpus:
         self.tokenizer_dir = saved if saved.is_dir() else None
         images = Path(f"{self.prefix}.images")
         self.images = ImageFile(images, _map(images), len(self)) if images.is_file() else None
+        self.mask = _read_mask(mask, len(self)) if (mask := Path(f"{self.prefix}.mask")).is_file() else None
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -84,6 +96,7 @@ class Corpus:
     def fingerprint(self) -> dict[str, int]:
         """Tells corpora apart by their sizes and both their ends, wherever the files lie."""
         ends = self.tokens[:4096].tobytes() + self.tokens[-4096:].tobytes()
+        ends += b"" if self.mask is None else self.mask[:4096].tobytes()
         crc = zlib.crc32(ends, self.images.crc if self.images else 0)
         return {"tokens": len(self), "documents": self.documents, "crc": crc}
 
@@ -151,6 +164,13 @@ class CorpusWriter:
         self.tokens += len(tokens)
         self.sequences += len(lengths)
         self.documents += len(marks)
+
+    def add_mask(self, trained: np.ndarray) -> None:
+        """For conversations: which of the tokens just added are the assistant's."""
+        with open(f"{self._prefix}.mask", "ab" if self.tokens > len(trained) else "wb") as file:
+            file.write((b"" if file.tell() else _MASK_HEADER) + trained.astype(np.uint8).tobytes())
+            file.flush()
+            os.fsync(file.fileno())
 
     def __exit__(self, error_type: Any, *_: Any) -> None:
         with self._files:

@@ -18,6 +18,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from megak3.data import chat
 from megak3.data.corpus import CorpusWriter
 from megak3.data.images import ImageWriter
 from megak3.data.pictures import Picture, picture_ids
@@ -26,6 +27,7 @@ from megak3.data.tokenizer import Tokenizer, holds_only_a_tokenizer, load_tokeni
 from megak3.errors import ConfigError, DataError
 
 _CHUNK = 500_000  # characters sent to a worker at a time
+_SIDECARS = (".images", ".mask")
 _PIECE_COST = 64  # what a piece weighs beyond its text, which bounds a chunk of tiny documents
 
 
@@ -36,12 +38,15 @@ class Sequences(NamedTuple):
     lengths: np.ndarray
     closes: np.ndarray
     pictures: Sequence[tuple[int, Picture]] = ()
+    trained: np.ndarray | None = None
+    """For conversations: which tokens are the assistant's."""
 
     def select(self, chosen: np.ndarray) -> "Sequences":
         kept = np.repeat(chosen, self.lengths)
         counts = kept.cumsum() if self.pictures else kept
         pictures = [(int(counts[at]) - 1, picture) for at, picture in self.pictures if kept[at]]
-        return Sequences(self.tokens[kept], self.lengths[chosen], self.closes[chosen], pictures)
+        trained = None if self.trained is None else self.trained[kept]
+        return Sequences(self.tokens[kept], self.lengths[chosen], self.closes[chosen], pictures, trained)
 
 
 @dataclass
@@ -77,9 +82,9 @@ def prepare_corpus(
             raise DataError(
                 f"{folder} would be replaced, but `prepare` did not write it; choose another --out"
             )
-    for images in (Path(f"{prefix}.images") for prefix in prefixes):
-        if images.is_dir():
-            raise DataError(f"the folder {images} has a name that `prepare` needs; choose another --out")
+    for sidecar in (Path(f"{prefix}{suffix}") for prefix in prefixes for suffix in _SIDECARS):
+        if sidecar.is_dir():
+            raise DataError(f"the folder {sidecar} has a name that `prepare` needs; choose another --out")
     probe = replace(reader, on_bad=(lambda error: None) if reader.on_bad else None)
     for path in files:  # a wrong format or field in the last file shows now, and not hours later
         with _open(path) as file:
@@ -133,6 +138,8 @@ def _chunks(
 
 
 def _encode(chunk: Sequence[Piece], tokenizer: Tokenizer) -> Sequences:
+    if chunk[0].conversation:
+        return _encode_conversations(chunk, tokenizer)
     arrays, pictures, total = [], [], 0
     for piece in chunk:
         ids, placed = encode_piece(piece, tokenizer)
@@ -142,6 +149,14 @@ def _encode(chunk: Sequence[Piece], tokenizer: Tokenizer) -> Sequences:
     lengths, closes = np.array([len(array) for array in arrays]), np.array([piece.closes for piece in chunk])
     tokens = np.insert(np.concatenate(arrays, dtype=np.int32), lengths.cumsum()[closes], tokenizer.eos_id)
     return Sequences(tokens, lengths + closes, closes, pictures)
+
+
+def _encode_conversations(chunk: Sequence[Piece], tokenizer: Tokenizer) -> Sequences:
+    ids, masks, placed = zip(*(chat.encode(piece.conversation, tokenizer) for piece in chunk), strict=True)
+    lengths = np.array([len(each) for each in ids])
+    starts = (lengths.cumsum() - lengths).tolist()
+    pictures = [(start + at, x) for start, own in zip(starts, placed, strict=True) for at, x in own]
+    return Sequences(np.concatenate(ids), lengths, np.ones(len(ids), bool), pictures, np.concatenate(masks))
 
 
 def encode_piece(piece: Piece, tokenizer: Tokenizer) -> tuple[np.ndarray, list[tuple[int, Picture]]]:
@@ -209,10 +224,12 @@ def _write(encoded: Iterable[Sequences], prefixes: Sequence[Path], vocab_size: i
             number = documents + sequences.closes.cumsum() - sequences.closes
             held_out = np.floor((number + 1) * fraction) > np.floor(number * fraction)
             for writer, album, chosen in zip(writers, albums, (~held_out, held_out), strict=False):
-                tokens, lengths, closes, pictures = sequences.select(chosen)
+                tokens, lengths, closes, pictures, trained = sequences.select(chosen)
                 for at, picture in pictures:
                     album.add(writer.tokens + at, picture)
                 writer.add(tokens, lengths, closes)
+                if trained is not None:
+                    writer.add_mask(trained)
             documents += int(sequences.closes.sum())
         for writer, album in zip(writers, albums, strict=True):
             album.finish(writer.tokens)
@@ -231,7 +248,8 @@ def _publish(staged: Sequence[Path], prefixes: Sequence[Path]) -> None:
         Path(f"{prefix}.idx").unlink(missing_ok=True)
     for source, prefix in zip(staged, prefixes, strict=True):
         shutil.rmtree(f"{prefix}.tokenizer", ignore_errors=True)
-        Path(f"{prefix}.images").unlink(missing_ok=True)
-        images = [".images"] if Path(f"{source}.images").exists() else []
-        for suffix in (".tokenizer", *images, ".bin", ".idx"):
+        for suffix in _SIDECARS:
+            Path(f"{prefix}{suffix}").unlink(missing_ok=True)
+        sidecars = [suffix for suffix in _SIDECARS if Path(f"{source}{suffix}").exists()]
+        for suffix in (".tokenizer", *sidecars, ".bin", ".idx"):
             os.replace(f"{source}{suffix}", f"{prefix}{suffix}")

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, Literal, NamedTuple, TextIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from megak3.data.chat import Segment, render_record
 from megak3.data.pictures import MAX_PATCHES, Picture, read_pictures
 from megak3.errors import DataError
 
@@ -22,7 +23,7 @@ IMAGE_MARK = "<image>"
 
 _CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "parquet"}
-_GENERATED = (".bin", ".idx", ".images", ".tokenizer", "__pycache__")
+_GENERATED = (".bin", ".idx", ".images", ".mask", ".tokenizer", "__pycache__")
 
 Format = Literal["auto", "text", "jsonl", "parquet"]
 TextUnit = Literal["file", "paragraph", "line"]
@@ -34,6 +35,8 @@ class Piece(NamedTuple):
     """The document ends here. Only long documents in text files come in several pieces."""
     pictures: Sequence[tuple[int, Picture]] = ()
     """Each with the number of characters before it."""
+    conversation: Sequence[Segment] = ()
+    """If there is one, it is tokenised, and `text` and `pictures` only tell its size."""
 
 
 def find_files(paths: Sequence[Path], pattern: str) -> list[Path]:
@@ -77,12 +80,16 @@ class Reader:
     image_field: str | None = "images"
     """The key or column that lists a record's images and clips, where it has any."""
     max_patches: int = MAX_PATCHES
+    chat: bool = False
+    """Every file is JSONL, with a conversation on each line."""
 
     def pieces(self, path: Path, file: BinaryIO) -> Iterator[Piece]:
         """The documents of `file`, which is `path` opened."""
         suffix = path.suffix.lower()
         inner = Path(path.stem).suffix.lower() if suffix in _CODECS else suffix
         form = _FORMATS.get(inner, "text") if self.format == "auto" else self.format
+        if self.chat and form == "parquet":
+            raise DataError(f"--chat reads JSONL; write {path} as one JSON object per line")
         try:
             if form == "parquet":
                 yield from self._documents(
@@ -92,7 +99,7 @@ class Reader:
             stream = pa.CompressedInputStream(file, _CODECS[suffix]) if suffix in _CODECS else file
             # Bytes that are not UTF-8 are let through here, so that they can be reported with their line.
             with io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape") as text:
-                if form == "jsonl":
+                if form == "jsonl" or self.chat:
                     yield from self._documents(path, "line", _jsonl_lines(text))
                 else:
                     yield from _text_pieces(_text_lines(path, text), self.unit)
@@ -114,6 +121,8 @@ class Reader:
                 yield piece
 
     def _document(self, record: dict[str, Any], folder: Path) -> Piece:
+        if self.chat:
+            return _conversation(render_record(record, folder, self.max_patches))
         text = self._text(record)
         if not (items := self.image_field and record.get(self.image_field)):
             return Piece(text, closes=True)
@@ -123,6 +132,7 @@ class Reader:
         if self.field not in record:
             raise DataError(
                 f"there is no field {self.field!r}; choose one of {list(record)[:12]} with --field"
+                + (", or read conversations with --chat" if "messages" in record else "")
             )
         text = record[self.field]
         if not isinstance(text, str):
@@ -132,6 +142,11 @@ class Reader:
         _require_size(text)
         _require_unicode(text)
         return text
+
+
+def _conversation(segments: list[Segment]) -> Piece:
+    _require_unicode(text := "".join(content for content, _ in segments if isinstance(content, str)))
+    return Piece(text, True, [(0, x) for x, _ in segments if isinstance(x, Picture)], segments)
 
 
 def read_items(items: Any, folder: Path, max_patches: int = MAX_PATCHES) -> list[list[Picture]]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from megak3.data.builtin import builtin_corpus
+from megak3.data.chat_rows import ChatRows
 from megak3.data.config import DataConfig
 from megak3.data.corpus import Corpus
 from megak3.data.order import Interleaving, draw, shuffled
@@ -151,8 +152,10 @@ def open_train(
     mix = config.mix or [(str(builtin_corpus("train")), None)]
     corpora = [_open(prefix, vocab_size, vision) for prefix, _ in mix]
     common_tokenizer([c.tokenizer_dir for c in corpora + ([Corpus(config.valid)] if config.valid else [])])
-    sources = [
-        ShuffledRows(corpus, seq_len=config.seq_len, vocab_size=vocab_size, seed=draw(seed, number))
+    sources: list[Source] = [
+        (ShuffledRows if corpus.mask is None else ChatRows)(
+            corpus, seq_len=config.seq_len, vocab_size=vocab_size, seed=draw(seed, number)
+        )
         for number, corpus in enumerate(corpora)
     ]
     return Mix(sources, [weight or len(corpus) for (_, weight), corpus in zip(mix, corpora, strict=True)])
@@ -160,8 +163,10 @@ def open_train(
 
 def open_valid(
     config: DataConfig, *, vocab_size: int, vision: VisionConfig | None = None
-) -> OrderedRows | None:
+) -> OrderedRows | ChatRows | None:
     if config.train and not config.valid:
         return None
     corpus = _open(config.valid or builtin_corpus("valid"), vocab_size, vision)
-    return OrderedRows(corpus, seq_len=config.seq_len, vocab_size=vocab_size)
+    return (OrderedRows if corpus.mask is None else ChatRows)(
+        corpus, seq_len=config.seq_len, vocab_size=vocab_size
+    )
