@@ -53,7 +53,7 @@ def reward(prompt: Prompt, reply: Reply) -> float:
 
 def learn(domains: list[str], multiple: float, steps: int, **options: object) -> Recipe:
     def prompts(numbers: list[str]) -> list[Prompt]:
-        return [Prompt(f"{d[0]}{n}=", ANSWERS[d](n), d, budget=8) for n in numbers for d in domains]
+        return [Prompt(f"{d[0]}{n}=", ANSWERS[d](n), d, budget=7) for n in numbers for d in domains]
 
     task = Task(prompts(SEEN), reward, prompts(HELD_OUT), finish=0.8, multiples={None: multiple})
     return reinforcement(
@@ -70,21 +70,21 @@ def learn(domains: list[str], multiple: float, steps: int, **options: object) ->
 
 
 def sort() -> Recipe:
-    return learn(["sort"], multiple=3, steps=60)
+    return learn(["sort"], multiple=3, steps=120)
 
 
 def brief() -> Recipe:
     """`sort` under a tighter budget."""
-    return learn(["sort"], multiple=1, steps=60)
+    return learn(["sort"], multiple=1, steps=120)
 
 
 def reverse() -> Recipe:
-    return learn(["reverse"], multiple=3, steps=60)
+    return learn(["reverse"], multiple=3, steps=120)
 
 
 def student() -> Recipe:
     teachers = {domain: f"runs/digits-{domain}" for domain in ANSWERS}
-    return learn(list(ANSWERS), multiple=3, steps=80, samples=1, teachers=teachers)
+    return learn(list(ANSWERS), multiple=3, steps=160, samples=1, teachers=teachers)
 
 
 if __name__ == "__main__":

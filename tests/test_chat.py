@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from megak3 import DataConfig, Layout
+from megak3 import DataConfig, Layout, load_model
 from megak3.data import Corpus, chat, load_tokenizer, open_train, open_valid
 from megak3.data.chat_rows import pack
 from megak3.engine.feed import TextFeed
@@ -17,7 +17,7 @@ from megak3.errors import DataError
 from megak3.layers import IGNORE, VisionConfig
 from tests import micro_recipe
 from tests.equivalence import difference_from_one_process
-from tests.runs import RECIPE_FILE, ROOT
+from tests.runs import RECIPE_FILE, ROOT, metrics
 from tests.test_cli import refusal, run
 
 BYTES = load_tokenizer("bytes")
@@ -205,7 +205,7 @@ def test_sft_with_images_on_two_ranks_equals_one_process(tmp_path):
     assert difference_from_one_process(replace(recipe, layout=Layout(ep=2)), 2)[0] < 1e-8
 
 
-def test_a_fine_tuned_model_answers_through_the_command_line(tmp_path, capsys):
+def test_a_fine_tuned_model_answers_through_the_command_line(tmp_path, capsys, monkeypatch):
     run(*prepare(tmp_path, [{"messages": exchange(answer="Yo!")}]))
     data = ["--data.train", tmp_path / "chats", "--data.seq-len", 104, "--data.global-batch", 1]
     out = tmp_path / "run"
@@ -221,3 +221,16 @@ def test_a_fine_tuned_model_answers_through_the_command_line(tmp_path, capsys):
     assert capsys.readouterr().out.startswith("Hi")
     assert "at least one character" in refusal(capsys, "generate", out, "--prompt", "")
     assert "temperature=-1" in refusal(capsys, "generate", out, "--prompt", "x", "--temperature=-1")
+
+    # The later stages, from that model.
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/problems.jsonl").write_text('{"question": "Hi", "answer": "Yo!", "budget": 70}\n' * 2)
+    small = ["--init-from", out, "--no-qat", "--steps", 1, "--dtype", "float64", "--data.micro-batch", 1]
+    run("train", ROOT / "recipes/stages.py:draft", *small, *data)
+    run("export", "runs/stages-draft", "hf", "--mtp")
+    assert load_model("hf").config.draft
+    run("train", ROOT / "recipes/stages.py:rl", *small, "--data.global-batch", 8, "--data.seq-len", 400)
+    assert metrics(tmp_path / "runs/stages-rl")[0]["expert_imbalance"] >= 1
+    before, after = (load_model(path).head.mtp.join for path in (out, "runs/stages-rl"))
+    assert before.equal(after)

@@ -20,10 +20,8 @@ _EFFORT = (
     "channel), supported values include `low`, `medium`, `high`, and `max`.\n"
     "Now the system is invoked with `thinking_effort={}`."
 )
-_JSON_TYPES = {
-    **{str: "string", int: "number", float: "number", bool: "boolean"},
-    **{type(None): "null", dict: "object", list: "array"},
-}
+_JSON_TYPES: dict[type, str] = {str: "string", int: "number", float: "number", bool: "boolean"}
+_JSON_TYPES |= {type(None): "null", dict: "object", list: "array"}
 
 
 class Markup(NamedTuple):

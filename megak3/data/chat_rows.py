@@ -54,7 +54,7 @@ class ChatRows:
         assert corpus.mask is not None
         if self._seed is not None:
             index = shuffled(index % self.rows, self.rows, draw(self._seed, index // self.rows))
-        members = self._by_row[self._firsts[index] : self._firsts[index + 1]] if index < self.rows else []
+        members = self._by_row[slice(*self._firsts[index : index + 2]) if index < self.rows else slice(0)]
         tokens, targets = np.zeros(self._seq_len, np.int64), np.full(self._seq_len, IGNORE, np.int64)
         bounds, images = [0], []
         for start, stop in (self._bounds[member : member + 2].tolist() for member in members):

@@ -45,7 +45,7 @@ class NextToken:
         states = [head(sources, batch)]
         if head.mtp and self.mtp_weight is not None:
             embedding = next_rows(sources[0], batch.packing, head.mesh.sequence)
-            states.append(head.mtp(states[0], embedding, batch))
+            states.append(head.mtp(head.mtp.features(sources, states[0]), embedding, batch))
         return [head.cross_entropy(*pair) for pair in zip(states, self._targets(batch), strict=True)]
 
     def _targets(self, batch: Batch) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """What the mixers remember of the text so far: KDA's state and convolution tail, and MLA's latents."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, cast
 
 import torch
@@ -96,8 +97,8 @@ class Cache:
 class _Recurrent:
     def __init__(self, layer: KDA) -> None:
         self.layer, self.bound, self.reach = layer, layer.config.gate_lower_bound, layer.config.conv_taps - 1
-        self.state = self.tail = self._before = self._window = torch.empty(0)
-        self._inputs: list[Tensor] = []
+        self.state = self.tail = self._window = torch.empty(0)
+        self._again: Callable[[Tensor], tuple[Tensor, Tensor]]
 
     def prefill(self, x: Tensor, packing: Packing) -> Tensor:
         layer = self.layer
@@ -129,17 +130,18 @@ class _Recurrent:
         convolved = self._convolve(
             rows, step.packing.derived("windows", lambda: Packing([len(rows)], x.device))
         )
-        inputs = [t.unflatten(0, window.shape[:2])[:, self.reach :] for t in convolved]
-        inputs += [decay.unflatten(0, shape), beta.unflatten(0, shape), layer.a_log, layer.dt_bias]
-        if shape[1] > 1:  # these are far smaller than a state for each token
-            self._before, self._window, self._inputs = self.state, window, inputs
-        out, self.state = kda_steps(*inputs, self.state, self.bound)  # type: ignore[call-arg, arg-type]
+        q, k, v = [t.unflatten(0, window.shape[:2])[:, self.reach :] for t in convolved]
+        decay, beta = decay.unflatten(0, shape), beta.unflatten(0, shape)
+        steps = partial(kda_steps, q, k, v, decay, beta, layer.a_log, layer.dt_bias, self.state, self.bound)
+        if shape[1] > 1:  # the inputs are far smaller than a state for each token
+            self._again, self._window = steps, window
+        out, self.state = steps()
         self.tail = window[:, shape[1] :]
         return self._output(out.flatten(0, 1), gate)
 
     def replay(self, counts: Tensor) -> None:
         """Do the last `extend` again, with only each sequence's first `counts` tokens."""
-        _, self.state = kda_steps(*self._inputs, self._before, self.bound, counts)  # type: ignore[call-arg, arg-type]
+        _, self.state = self._again(counts)
         at = counts[:, None] + torch.arange(self.reach, device=counts.device)
         self.tail = self._window.take_along_dim(at[..., None], dim=1)
 

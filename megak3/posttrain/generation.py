@@ -10,6 +10,7 @@ from megak3.data.order import draw
 from megak3.errors import ConfigError
 from megak3.kernels.backend import upload, wide
 from megak3.kernels.linear import linear
+from megak3.layers import GatedMLA
 from megak3.model import Model
 from megak3.posttrain.cache import Cache, check_generation
 from megak3.posttrain.drafter import Drafter
@@ -88,8 +89,8 @@ def generate(
     Expert-parallel ranks call this together, each with its own samples, and `until` must agree on them.
     """
     check_generation(model)
-    if draft < 0 or (draft and not model.head.mtp):
-        raise ConfigError(f"draft={draft} must be 0, or positive for a model that has an MTP layer")
+    if draft < 0 or (draft and not (model.head.mtp and type(model.head.mtp.mixer) is GatedMLA)):
+        raise ConfigError(f"draft={draft} must be 0, or positive for a model whose MTP layer uses MLA")
     vocabulary = model.config.vocab_size
     if any(not s.prompt or not 0 <= min(s.prompt) <= max(s.prompt) < vocabulary for s in samples):
         raise ConfigError(f"a prompt needs at least one token, and all must lie in 0 to {vocabulary - 1}")
@@ -144,7 +145,8 @@ class _Decoder:
 
     def _speculate(self, drafter: Drafter) -> None:
         """A draft token stays with probability p / q. The first that does not is drawn anew from (p − q)⁺."""
-        proposals, q, chances = [], [], self._uniform(_DRAFT, self.draft)
+        proposals: list[Tensor] = []
+        q, chances = [], self._uniform(_DRAFT, self.draft)
         for depth in range(self.draft):
             q.append(self._probabilities(drafter.deepen(proposals[-1]) if depth else drafter.hidden))
             proposals.append(_pick(q[-1], chances[:, depth]))

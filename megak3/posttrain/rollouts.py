@@ -6,9 +6,8 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from numbers import Real
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 import torch
 
@@ -24,6 +23,7 @@ from megak3.kernels.packing import Packing
 from megak3.layers import IGNORE, Batch
 from megak3.model import Model
 from megak3.parallel import Group
+from megak3.parallel.sharding import freeze
 from megak3.posttrain.cache import check_generation
 from megak3.posttrain.generation import Sample, generate
 from megak3.posttrain.policy import PolicyGradient
@@ -40,8 +40,14 @@ def reinforcement(recipe: Recipe, task: Task, objective: PolicyGradient | None =
         recipe,
         feed=partial(Rollouts, task, domains),
         objective=replace(objective or PolicyGradient(), domains=domains),
-        adapt=check_generation,
+        adapt=_adapt,
     )
+
+
+def _adapt(model: Model) -> None:
+    """Parts that get no gradient here must not wither under weight decay."""
+    check_generation(model)
+    freeze(p for idle in (model.head.mtp, model.vision) if idle for p in idle.parameters())
 
 
 @dataclass
@@ -191,7 +197,7 @@ class Rollouts:
         if not sample.stopped:
             return -1.0
         reward = self.task.reward(prompt, prompt.read(sample.tokens[:-1], self.tokenizer))
-        if not (isinstance(reward, Real) and math.isfinite(reward)):
+        if not (isinstance(reward, SupportsFloat) and math.isfinite(reward)):
             raise TrainingError(
                 f"the reward function gave {reward!r} for {str(prompt.text)[:40]!r}, not a finite number"
             )

@@ -1,0 +1,46 @@
+"""The post-training stages, for the model that `--init-from` names. The rates and sizes are examples.
+
+megak3 train recipes/stages.py:sft --init-from MODEL --data.train data/chats
+megak3 train recipes/stages.py:rl --init-from runs/stages-sft
+megak3 train recipes/stages.py:draft --init-from runs/stages-rl --data.train data/chats
+"""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from megak3 import DataConfig, OptimizerConfig, Recipe
+from megak3.model import K3_TINY
+from megak3.posttrain import Prompt, Reply, Task, draft_training, reinforcement
+
+MULTIPLES = {"low": 1.0, "high": 2.0, "max": 4.0}
+
+
+def sft() -> Recipe:
+    data = DataConfig(seq_len=8192, global_batch=64)
+    return Recipe(model=K3_TINY, data=data, optimizer=OptimizerConfig(lr=2e-5), qat=True)
+
+
+def reward(prompt: Prompt, reply: Reply) -> float:
+    return float(reply.content.strip() == prompt.answer)
+
+
+def rl() -> Recipe:
+    """Each line of data/problems.jsonl has a `question`, its `answer`, and a `budget` of tokens."""
+    with Path("data/problems.jsonl").open(encoding="utf-8-sig") as lines:
+        problems = [json.loads(line) for line in lines if line.strip()]
+    prompts = [
+        Prompt(
+            [{"role": "user", "content": x["question"]}], str(x["answer"]), effort=effort, budget=x["budget"]
+        )
+        for x in problems
+        for effort in MULTIPLES
+    ]
+    held_out = len(MULTIPLES) * (len(problems) // 20)
+    task = Task(prompts[held_out:], reward, prompts[:held_out], finish=0.75, multiples=MULTIPLES)
+    optimizer = OptimizerConfig(lr=2e-6, weight_decay=0.0, bias_momentum=1.0)
+    return reinforcement(replace(sft(), optimizer=optimizer), task)
+
+
+def draft() -> Recipe:
+    return draft_training(replace(sft(), optimizer=OptimizerConfig(lr=2e-4)))
