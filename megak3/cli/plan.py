@@ -127,16 +127,18 @@ def _show(result: dict[str, Any], recipe: Recipe, cluster: Cluster) -> None:
         )
         print_table(columns, [_cells(place, entry) for place, entry in enumerate(fitting, 1)])
     for entry in (entry for entry in entries if not entry["fits"]):
-        print(f"Does not fit: {_name(entry)} ({_policy(entry)})\n  {entry['reason']}")
+        print(f"Does not fit: {_name(entry)}, memory policy {_policy(entry)}\n  {entry['reason']}\n")
     if result["own_layout_refused"]:
-        print(f"The recipe's own layout cannot run: {result['own_layout_refused']}")
+        print(f"The recipe's own layout cannot run: {result['own_layout_refused']}\n")
     if result["arrangements_searched"] and not fitting:
-        print(f"None of {result['arrangements_searched']} arrangements fits. Try more GPUs, or --allow-fp8.")
+        print(
+            f"None of {result['arrangements_searched']} arrangements fits. Try more GPUs, or larger ones.\n"
+        )
 
     shown = next((entry for entry in entries if entry["own"] and recipe.layout != Layout()), entries[0])
-    print(f"\nGiB on each pipeline rank under {shown['name']}:")
+    print(f"GiB on each pipeline rank under {shown['name']}:")
     stages = [
-        [str(rank), *(f"{n / GIB:,.1f}" for n in s.values())] for rank, s in enumerate(shown["stage_bytes"])
+        [str(rank), *(f"{n / GIB:,.2f}" for n in s.values())] for rank, s in enumerate(shown["stage_bytes"])
     ]
     print_table(("rank", *shown["stage_bytes"][0]), stages)
     if shown["fits"]:
@@ -162,7 +164,7 @@ def _policy(entry: dict[str, Any]) -> str:
 
 def _cells(place: int, entry: dict[str, Any]) -> list[str]:
     return [
-        *(str(place), _name(entry), _policy(entry), f"{entry['peak_bytes'] / GIB:.1f}"),
+        *(str(place), _name(entry), _policy(entry), f"{entry['peak_bytes'] / GIB:.2f}"),
         *(f"{entry['step_seconds']:.2f}", f"{entry['tokens_per_s']:,.0f}"),
         *(f"{entry[name]:.1%}" for name in ("mfu", "bubble", "waiting")),
     ]

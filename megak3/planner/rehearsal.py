@@ -50,9 +50,11 @@ def rehearse(recipe: Recipe, world_size: int, rank: int, *, warm_ups: int = 1) -
     """Before the measured step come `warm_ups` steps of one micro-batch, which compile the kernels."""
     device = pick_device(recipe.device)
     gc.collect()  # an earlier rehearsal's trainer has reference cycles
+    others = 0
     if device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
+        others = peak_bytes(device)
     recipe, watch = replace(alone(recipe), steps=max(recipe.steps, warm_ups + 1)), Stopwatch(device)
     try:
         trainer = Trainer(recipe, StandInMesh(recipe.layout, world_size, rank, device=device, meter=watch))
@@ -71,7 +73,7 @@ def rehearse(recipe: Recipe, world_size: int, rank: int, *, warm_ups: int = 1) -
         ) from None
     if not norm.isfinite():
         raise TrainingError(f"rank {rank}'s gradient is not finite, so its timing would not be a real step's")
-    return Rehearsal(device_name(device), peak_bytes(device), spans, dict(watch.sent))
+    return Rehearsal(device_name(device), peak_bytes(device) - others, spans, dict(watch.sent))
 
 
 def _initialize(trainer: Trainer) -> None:
