@@ -2,6 +2,7 @@
 
 Ours routes for real and accumulates gradients in float32. There is no optimizer step. All rows start from
 the same weights. "differs" is the distance from the first row's embedding gradient, which every layer shapes.
+It comes from one more pass with the routes pinned, since rounding flips routes and flips compound with depth.
 """
 
 import argparse
@@ -27,6 +28,7 @@ from megak3.engine.recipe import Recipe
 from megak3.engine.store import MemoryConfig
 from megak3.kernels.packing import Packing
 from megak3.layers import IGNORE, Batch
+from megak3.layers.moe import Router
 from megak3.parallel import Mesh
 from megak3.parallel.group import Meter
 from megak3.parallel.init import initialize
@@ -78,13 +80,23 @@ def measure(name: str, step: Callable[[], int], clear: Callable[[], None], args:
     row["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
     print(row, flush=True)
     if args.profile:
+        clear()
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            timed()
+            step()
+            torch.cuda.synchronize()
         events = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)
         print(f"{sum(event.device_time_total for event in events) / 1e3:8.2f} ms in kernels")
         for event in events[: args.profile]:
             print(f"{event.device_time_total / 1e3:8.2f} ms {event.count:5d}x  {event.key[:130]}", flush=True)
     return row
+
+
+def with_pinned_routes(biases: list[Tensor], top_k: int, *calls: Callable[[], object]) -> None:
+    for bias in biases:
+        bias[:top_k] = 2  # more than any score
+    for call in calls:
+        call()
+    torch._foreach_zero_(biases)
 
 
 def ours(recipe: Recipe, batch: Batch, args: argparse.Namespace) -> Iterator[tuple[Row, Tensor | None]]:
@@ -94,6 +106,7 @@ def ours(recipe: Recipe, batch: Batch, args: argparse.Namespace) -> Iterator[tup
     initialize((piece for p in model.parameters() for piece in pieces_of(p)), recipe.seed, model.mesh.device)
     embedding = model.units[0].weight
     bucket = backprop.zero.bucket_of(embedding)
+    biases = [layer.bias for layer in model.modules() if isinstance(layer, Router)]
 
     def step() -> int:
         backprop([batch])
@@ -102,7 +115,9 @@ def ours(recipe: Recipe, batch: Batch, args: argparse.Namespace) -> Iterator[tup
     for policy in ["default"] if recipe.fp8 else args.memory:
         backprop.memory = POLICIES[policy]
         name = "megak3, FP8 GEMMs" if recipe.fp8 else "megak3" if policy == "default" else f"megak3, {policy}"
-        yield measure(name, step, backprop.zero.clear_grads, args), bucket.view(bucket.whole_grad, embedding)
+        row = measure(name, step, backprop.zero.clear_grads, args)
+        with_pinned_routes(biases, recipe.model.moe.top_k, backprop.zero.clear_grads, step)
+        yield row, bucket.view(bucket.whole_grad, embedding)
 
 
 def nemo(recipe: Recipe, batch: Batch, args: argparse.Namespace) -> Iterator[tuple[Row, Tensor | None]]:
@@ -115,7 +130,9 @@ def nemo(recipe: Recipe, batch: Batch, args: argparse.Namespace) -> Iterator[tup
         loss.backward()
         return allocated
 
-    yield measure("NeMo", step, peer.model.zero_grad, args), peer.embedding_grad()
+    row = measure("NeMo", step, peer.model.zero_grad, args)
+    with_pinned_routes(peer.router_biases(), recipe.model.moe.top_k, peer.model.zero_grad, step)
+    yield row, peer.embedding_grad()
     peer.force_balance()
     yield measure("NeMo, forced balance", step, peer.model.zero_grad, args), None
 

@@ -55,6 +55,9 @@ class NemoPeer:
         released = {piece.part.name: piece.data for piece in pieces}
         self.model.load_state_dict(self.model.state_dict_adapter.from_hf(released), strict=True)
 
+    def router_biases(self) -> list[Tensor]:
+        return [x for name, x in self.model.state_dict().items() if name.endswith("e_score_correction_bias")]
+
     def force_balance(self) -> None:
         """Replace the routers with NeMo's own stand-in for benchmarks."""
         for layer in self.model.modules():
