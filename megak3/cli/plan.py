@@ -69,7 +69,8 @@ def plan(argv: Sequence[str]) -> None:
         return _entry(prediction, planner.recipe, options.gpus) | {"flags": flags, "own": prediction is own}
 
     unique = {(p.layout, p.memory): p for p in [*found.predictions, *([own] if own else [])]}
-    size = skeleton(replace(recipe, model=replace(recipe.model, mtp=False, vision=None))).size
+    text_model = replace(recipe.model, mtp=False, draft=False, vision=None)
+    size = skeleton(Recipe(text_model, block=recipe.block)).size
     result = {
         "version": VERSION,
         "recipe": argv[0],

@@ -60,9 +60,13 @@ class Planner:
     """Predicts one recipe on one cluster, under any layout and memory policy."""
 
     def __init__(self, recipe: Recipe, world_size: int, cluster: Cluster) -> None:
-        if recipe.fp8:
-            warn_once("FP8 matmuls are planned at the rates and memory of bf16")
-        self.recipe, self.world_size, self.cluster = replace(alone(recipe), fp8=False), world_size, cluster
+        if recipe.fp8 or recipe.qat:
+            warn_once("FP8 matmuls and QAT are planned at the rates and memory of plain bf16")
+        self.recipe, self.world_size, self.cluster = (
+            replace(alone(recipe), fp8=False, qat=False),
+            world_size,
+            cluster,
+        )
         self.units = Units(self.recipe, cluster)
 
     def refusal(self, layout: Layout) -> str | None:

@@ -186,7 +186,10 @@ def skeleton(recipe: Recipe) -> Model:
 def _kinds(model: Model) -> list[Hashable]:
     """Units that agree in these cost the same, but for the number of blocks that they read."""
     after_close = [False, *(unit.closes for unit in model.units)]
-    return [(unit.kind, unit.size(), after_close[index]) for index, unit in enumerate(model.units)]
+    return [
+        (unit.kind, unit.size(), after_close[index], index < model.frozen_units)
+        for index, unit in enumerate(model.units)
+    ]
 
 
 def _trace_unit(recipe: Recipe, bench: Backprop, unit: int, memory: MemoryConfig, defers: bool) -> Trace:
