@@ -21,7 +21,9 @@ def _gather(x, tokens, out, count, width, COLUMNS: tl.constexpr):
 def gather(x: Tensor, tokens: Tensor) -> Tensor:
     """All rows of one strip of columns go before the next strip, so that x is read from L2."""
     out = x.new_empty(len(tokens), x.shape[1])
-    _gather[triton.cdiv(len(out), 8), triton.cdiv(x.shape[1], 512)](x, tokens, out, *out.shape, 512)
+    _gather[triton.cdiv(len(out), 8), triton.cdiv(x.shape[1], 256)](
+        x, tokens, out, *out.shape, 256, num_warps=2
+    )
     return out
 
 

@@ -1,17 +1,19 @@
 // A persistent grouped GEMM for Hopper, with epilogues for the experts and for Newton-Schulz.
 //
 // In each block one warp streams operand boxes (64 rows of 128 bytes) into a ring of stages, running ahead
-// across tiles, while two teams of four warps multiply. Blocks work in pairs on neighbouring tiles, and each
-// loads half of the operand that they share. The teams either split one 128 x 256 tile, which moves the
-// fewest bytes, or take turns (ALTERNATE) on 128 x 128 tiles, so that one's epilogue hides behind the other's
-// multiplications. _gemm_cuda.py defines the names in capitals that this file does not.
+// across tiles, while two teams of four warps multiply. The teams either split one 128 x 256 tile, which
+// moves the fewest bytes, or take turns (ALTERNATE) on 128 x 128 tiles, so that one's epilogue hides behind
+// the other's multiplications. Blocks work in pairs on neighbouring tiles, and each loads half of the operand
+// that they share. Pairs claim tiles from a counter: with fixed shares they drift apart and stop meeting in
+// L2. Results do not depend on who claims what. _gemm_cuda.py defines the other names in capitals.
 
 constexpr bool GATED = JOB == GLU || JOB == GLU_BACKWARD, MIRRORED = JOB == SYMMETRIC || JOB == POLYNOMIAL;
 constexpr bool OUTER = JOB == ADD_OUTER || MIRRORED && B_ROWS_SUMMED;  // a's rows are summed over too
 constexpr int A_BOXES = 2, B_BOXES = ALTERNATE ? 2 : 4, TEAM_BOXES = ALTERNATE ? 2 : 1;
 constexpr int TILE_M = 128, TILE_N = (JOB == GLU ? 32 : 64) * B_BOXES, TILE_K = FP8 ? 128 : 64;
-constexpr int PAIR_M = SHARE_B ? 2 : 1, PAIR_N = SHARE_B ? 1 : 2;
-constexpr int BAND = 8;  // tiles walk down bands of this height, so that concurrent ones meet in L2
+constexpr int PAIR_M = ALTERNATE ? 1 : 2, PAIR_N = 2 / PAIR_M;
+constexpr int TICKETS = 16;  // claims kept for the teams: more than the loading warp can be ahead by
+constexpr int BAND = 16 / PAIR_M;  // pairs walk down bands of this height, to share operands in L2
 
 // Each multiplying warp also has slots for boxes of 16 rows, through which its epilogue reads and writes.
 constexpr int BOX_BYTES = 64 * 128, SLOT_BYTES = 16 * 128, STAGE_BYTES = (A_BOXES + B_BOXES) * BOX_BYTES;
@@ -22,26 +24,47 @@ constexpr int STAGES = (SHARED_BYTES - 1024 - 8 * WARP_BYTES) / STAGE_BYTES;
 struct Problem {
   Matrix a, b, out, second_out, saved;
   const int* ends;
+  int* claimed;
   const float *a_scales, *b_scale, *row_weights;
   float *row_sums, alpha, beta, gamma;
   int first_group, last_group, m, n, k;  // the groups' rows stand in for m, or for k in an outer product
 };
 
+// Shared memory: the stages, each warp's slots, barriers, and tickets. Also a warp's place in the ring.
+struct Ring {
+  u32 base, stage = 0, lap = 0;
+  DEVICE u32 slots(int warp) { return base + STAGES * STAGE_BYTES + warp * WARP_BYTES; }
+  DEVICE Barrier barriers() { return {slots(8)}; }
+  DEVICE Barrier filled() { return barriers()[stage]; }
+  DEVICE Barrier emptied() { return barriers()[STAGES + stage]; }
+  DEVICE Barrier slots_filled(int warp) { return barriers()[2 * STAGES + warp]; }
+  DEVICE Barrier ticket_sent(u32 i) { return barriers()[2 * STAGES + 8 + i % TICKETS]; }
+  DEVICE u32 ticket(u32 i) { return slots(8) + 512 + i % TICKETS * 4; }
+  DEVICE void advance() { if (++stage == STAGES) stage = 0, lap ^= 1; }
+  DEVICE void skip(u32 steps) { stage += steps, lap ^= stage / STAGES & 1, stage %= STAGES; }
+};
+
 // Row r of a lower triangle takes r / 2 + 1 pairs of tiles.
+static_assert(ALTERNATE || !MIRRORED);
 DEVICE u32 pairs_above(u32 row) { return (row + 1) * (row + 1) / 4; }
 DEVICE u32 row_of_pair(u32 pair) { return u32(fast_sqrt(4 * pair + 3.5f)) - 1; }
 
 // Walks over the tiles of this block. Every warp keeps its own copy.
 struct Tile {
   int group, start, end, row, column, steps;
-  int index, before = 0, count = 0, down, across;
+  int taken = 0, before = 0, count = 0, down, across;
 
   DEVICE Tile(const Problem& p)
       : group(p.first_group - 1), end(uniform(group < 0 ? 0 : __ldg(p.ends + group))),
-        index(blockIdx.x / 2 - gridDim.x / 2), across((p.n - 1) / (TILE_N * PAIR_N) + 1) {}
+        across((p.n - 1) / (TILE_N * PAIR_N) + 1) {}
 
-  DEVICE bool next(const Problem& p) {
-    for (index += gridDim.x / 2; index >= before + count;) {
+  DEVICE bool next(const Problem& p, Ring& ring) {
+    int index = blockIdx.x / 2;
+    if (taken) {
+      ring.ticket_sent(taken - 1).wait((taken - 1) / TICKETS % 2);
+      PTX("ld.shared.b32 %0, [%1];" : "=r"(index) : "r"(ring.ticket(taken - 1)));
+    }
+    for (taken++, index = uniform(index); index >= before + count;) {
       if (group++ == p.last_group) return false;
       before += count, start = end, end = uniform(__ldg(p.ends + group));
       down = end == start ? 0 : ((OUTER ? p.m : end - start) - 1) / (TILE_M * PAIR_M) + 1;
@@ -58,17 +81,6 @@ struct Tile {
     steps = ((OUTER ? end - start : p.k) - 1) / TILE_K + 1;
     return true;
   }
-};
-
-struct Ring {
-  u32 base, stage = 0, lap = 0;
-  DEVICE u32 slots(int warp) { return base + STAGES * STAGE_BYTES + warp * WARP_BYTES; }
-  DEVICE Barrier barriers() { return {slots(8)}; }
-  DEVICE Barrier filled() { return barriers()[stage]; }
-  DEVICE Barrier emptied() { return barriers()[STAGES + stage]; }
-  DEVICE Barrier slots_filled(int warp) { return barriers()[2 * STAGES + warp]; }
-  DEVICE void advance() { if (++stage == STAGES) stage = 0, lap ^= 1; }
-  DEVICE void skip(u32 steps) { stage += steps, lap ^= stage / STAGES & 1, stage %= STAGES; }
 };
 
 // A box of an operand whose rows, from start to end, are summed over. wgmma cannot transpose FP8, so there
@@ -92,28 +104,36 @@ DEVICE Box b_box(const Problem& p, const Tile& t, int step, int i) {
 }
 
 DEVICE void load_tiles(const Problem& p, Ring ring) {
-  for (Tile t(p); t.next(p);) {
+  for (Tile t(p); t.next(p, ring);) {
+    bool claims = blockIdx.x % 2 == 0 && threadIdx.x == 0;
+    int claim = 0;  // asked for now and read after the loads, which hides its latency
+    if (claims) PTX("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0x7fffffff;" : "=r"(claim) : "l"(p.claimed));
     _Pragma("unroll 1") for (int step = 0; step < t.steps; step++, ring.advance()) {
       ring.emptied().wait(ring.lap ^ 1);
       if (!elected()) continue;
       u32 a = ring.base + ring.stage * STAGE_BYTES, b = a + A_BOXES * BOX_BYTES;
       ring.filled().expect(STAGE_BYTES);
       UNROLL for (int j = 0, i = blockIdx.x % PAIR_N; j < A_BOXES / PAIR_N; j++, i += PAIR_N)
-        p.a.load(a_box(p, t, step, i), a + i * BOX_BYTES, ring.filled(), !SHARE_B);
+        p.a.load(a_box(p, t, step, i), a + i * BOX_BYTES, ring.filled(), PAIR_N == 2);
       UNROLL for (int j = 0, i = blockIdx.x % PAIR_M; j < B_BOXES / PAIR_M; j++, i += PAIR_M)
-        p.b.load(b_box(p, t, step, i), b + i * BOX_BYTES, ring.filled(), SHARE_B);
+        p.b.load(b_box(p, t, step, i), b + i * BOX_BYTES, ring.filled(), PAIR_M == 2);
     }
+    if (claims) UNROLL for (int block = 0; block < 2; block++)
+      ring.ticket_sent(t.taken - 1).send_to(block, ring.ticket(t.taken - 1), gridDim.x / 2 + claim);
+    __syncwarp();
   }
 }
 
 using Sums = float[B_BOXES * 32];  // a lane's share of 64 rows of the tile
 
+// Named barrier 1 + team is that team's turn.
 DEVICE void multiply(Sums (&sums)[TEAM_BOXES], int steps, int team, Ring& ring) {
   int lane = threadIdx.x % 32;
   Barrier previous{};
   if (ALTERNATE) PTX("bar.sync %0, 256;" ::"r"(1 + team));
   _Pragma("unroll 1") for (int step = 0; step < steps; step++, ring.advance()) {
-    u32 a = (ring.base & 0x3ffff) / 16 + uniform(ring.stage) * (STAGE_BYTES / 16), b = a + A_BOXES * BOX_BYTES / 16;
+    u32 a = (ring.base & 0x3ffff) / 16 + uniform(ring.stage) * (STAGE_BYTES / 16);
+    u32 b = a + A_BOXES * BOX_BYTES / 16;
     ring.filled().wait(ring.lap);
     PTX("wgmma.fence.sync.aligned;" ::);
     UNROLL for (int quarter = 0; quarter < 4; quarter++)
@@ -126,7 +146,8 @@ DEVICE void multiply(Sums (&sums)[TEAM_BOXES], int steps, int team, Ring& ring) 
   }
   if (ALTERNATE) PTX("bar.arrive %0, 256;" ::"r"(2 - team));
   PTX("wgmma.wait_group.sync.aligned 0;" ::);
-  for (Sums& part : sums) UNROLL for (float& sum : part) PTX("" : "+f"(sum) :);  // no read may move above the wait
+  for (Sums& part : sums)
+    UNROLL for (float& sum : part) PTX("" : "+f"(sum) :);  // no read may move above the wait
   if (lane < 2) previous.arrive_in(lane);
 }
 
@@ -143,7 +164,8 @@ struct Glu {
   DEVICE Glu(float gate, float up) {
     Capped g(gate, GATE_CAP), u(up, UP_CAP);
     float sigmoid = .5f * fast_tanh(.5f * gate) + .5f, gated = g.value * sigmoid;
-    value = gated * u.value, by_gate = ((g.slope - gated) * sigmoid + gated) * u.value, by_up = gated * u.slope;
+    value = gated * u.value;
+    by_gate = ((g.slope - gated) * sigmoid + gated) * u.value, by_up = gated * u.slope;
   }
 };
 
@@ -184,33 +206,37 @@ struct Epilogue {
 
   DEVICE void add_floats(Piece at, const float* x) {
     UNROLL for (int i = 0; i < 2; i++)
-      send(p.out, Box(at.base + at.row, at.column + 32 * i, at.end), [&](u32 slot) { write_floats(slot, x + 16 * i); });
+      send(p.out, Box(at.base + at.row, at.column + 32 * i, at.end),
+           [&](u32 slot) { write_floats(slot, x + 16 * i); });
   }
 
   DEVICE void store(Piece at, const float* x) {
     Fragment out;
     UNROLL for (int i = 0; i < 16; i++) out.pairs[i] = pack(x[2 * i], x[2 * i + 1]);
-    if (MIRRORED && at.column / TILE_N > at.row / TILE_M) return;
+    if (MIRRORED && at.column / TILE_M > at.row / TILE_M) return;
     send(p.out, at.box(), out);
-    if (MIRRORED && at.column / TILE_N < at.row / TILE_M)
-      send(p.second_out, Box(at.base + at.column, at.row, at.end), [&](u32 slot) { out.write_transposed(slot); });
+    if (MIRRORED && at.column / TILE_M < at.row / TILE_M)
+      send(p.second_out, Box(at.base + at.column, at.row, at.end),
+           [&](u32 slot) { out.write_transposed(slot); });
   }
 
   DEVICE void add_lower_powers(Piece at, float* x, const Fragment& a) {
     int diagonal = at.row + threadIdx.x % 32 / 4 - at.column - threadIdx.x % 4 * 2;
-    UNROLL for (int i = 0; i < 32; i++)
-      x[i] += p.beta * unpack(a.pairs[i / 2], i % 2) + (diagonal == i / 4 * 8 + i % 2 - i / 2 % 2 * 8 ? p.gamma : 0);
+    UNROLL for (int i = 0; i < 32; i++) {
+      bool on_diagonal = diagonal == i / 4 * 8 + i % 2 - i / 2 % 2 * 8;
+      x[i] += p.beta * unpack(a.pairs[i / 2], i % 2) + (on_diagonal ? p.gamma : 0);
+    }
   }
 
   // Leaves the weighted activation in x. Both passes compute it from the rounded gate and up values.
-  DEVICE void activate(Piece at, float* x, Fragment& gate, Fragment& up, const float* weights, float* row_sums) {
+  DEVICE void activate(Piece at, float* x, Fragment& gate, Fragment& up, const float* weights, float* dots) {
     UNROLL for (int i = 0; i < 16; i++) {
       float &x0 = x[2 * i], &x1 = x[2 * i + 1], weight = weights[i % 2];
       u32 &g = gate.pairs[i], &u = up.pairs[i];
       if (JOB == GLU) g = pack(x0, x1), u = pack(x[TILE_N / 2 + 2 * i], x[TILE_N / 2 + 2 * i + 1]);
       Glu y0(unpack(g, 0), unpack(u, 0)), y1(unpack(g, 1), unpack(u, 1));
       if (JOB == GLU_BACKWARD) {
-        row_sums[i % 2] = fmaf(x0, y0.value, fmaf(x1, y1.value, row_sums[i % 2]));
+        dots[i % 2] = fmaf(x0, y0.value, fmaf(x1, y1.value, dots[i % 2]));
         x0 *= weight, x1 *= weight;
         g = pack(x0 * y0.by_gate, x1 * y1.by_gate), u = pack(x0 * y0.by_up, x1 * y1.by_up);
       }
@@ -220,7 +246,8 @@ struct Epilogue {
   }
 
   DEVICE void finish(const Tile& t, int top, int m, Sums& sums, const float* weights) {
-    int base = OUTER ? (t.group - p.first_group) * p.m : t.start, end = OUTER ? base + p.m : t.end, row = top + 64 * m;
+    int base = OUTER ? (t.group - p.first_group) * p.m : t.start, end = OUTER ? base + p.m : t.end;
+    int row = top + 64 * m;
     float row_sums[2] = {};
     UNROLL for (int piece = 0; piece < TILE_N / 64; piece++) {
       int column = t.column + 64 * piece;
@@ -251,7 +278,7 @@ DEVICE void compute_tiles(const Problem& p, Ring ring, int warp) {
   int team = warp / 4, turn = 0;
   Epilogue epilogue{p, ring.slots(warp), ring.slots_filled(warp)};
   if (ALTERNATE && team == 1) PTX("bar.arrive 1, 256;" ::);
-  for (Tile t(p); t.next(p); turn ^= 1) {
+  for (Tile t(p); t.next(p, ring); turn ^= 1) {
     if (ALTERNATE && turn != team) {
       ring.skip(t.steps);
       continue;
@@ -268,19 +295,23 @@ DEVICE void compute_tiles(const Problem& p, Ring ring, int warp) {
     Sums sums[TEAM_BOXES];
     multiply(sums, t.steps, team, ring);
     UNROLL for (int m = 0; m < TEAM_BOXES; m++) {
-      if (SCALED) UNROLL for (int i = 0; i < B_BOXES * 32; i++) sums[m][i] *= scales[2 * m + i / 2 % 2] * b_scale;
+      if (SCALED)
+        UNROLL for (int i = 0; i < B_BOXES * 32; i++) sums[m][i] *= scales[2 * m + i / 2 % 2] * b_scale;
       epilogue.finish(t, top, m, sums[m], weights + 2 * m);
     }
   }
   PTX("cp.async.bulk.wait_group 0;" ::);
 }
 
-extern "C" __global__ __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) void NAME(const __grid_constant__ Problem p) {
+extern "C" __global__ __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1)
+void NAME(const __grid_constant__ Problem p) {
   extern __shared__ __align__(1024) char shared[];
   Ring ring{u32(__cvta_generic_to_shared(shared))};
   if (threadIdx.x == 0) {
-    for (Ring each = ring; each.lap == 0; each.advance()) each.filled().init(1), each.emptied().init(ALTERNATE ? 8 : 16);
+    for (Ring each = ring; each.lap == 0; each.advance())
+      each.filled().init(1), each.emptied().init(ALTERNATE ? 8 : 16);  // one arrival per reading warp
     for (int warp = 0; warp < 8; warp++) ring.slots_filled(warp).init(1);
+    for (int i = 0; i < TICKETS; i++) ring.ticket_sent(i).init(1);
     PTX("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::);
   }
   sync_cluster();

@@ -17,6 +17,7 @@ from megak3.kernels.fp8 import Scaled
 SHARED_BYTES = 225 * 1024
 THREADS = 384
 FAR = 2**30
+SHALLOW_BYTES = 4096  # up to this depth, hiding the epilogue gains more than larger tiles do
 PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
 
 
@@ -38,7 +39,6 @@ class Variant(NamedTuple):
     inputs: torch.dtype
     output: torch.dtype
     alternate: bool
-    share_b: bool
     activation: Activation
 
 
@@ -53,14 +53,6 @@ class Epilogue(NamedTuple):
     alpha: float = 1.0  # multiplies a product of float16 operands
     beta: float = 0.0
     gamma: float = 0.0
-
-
-def tiling(job: Job, depth: int, fp8: bool) -> tuple[bool, bool]:
-    if job in (Job.SYMMETRIC, Job.POLYNOMIAL):
-        return True, False
-    if job == Job.ADD_OUTER:
-        return False, True
-    return job == Job.GLU_BACKWARD or depth <= 1024, depth > 2048
 
 
 def gemm(
@@ -84,19 +76,22 @@ def gemm(
         return
     activation, row_weights, second_out, saved, row_sums, *coefficients = epilogue or Epilogue()
     (m, n), k = out.shape[-2:], a.shape[-1]
-    depth = a.numel() // m // len(groups) if job == Job.ADD_OUTER else k
-    variant = Variant(
-        job, b_rows_summed, a.dtype, out.dtype, *tiling(job, depth, a.itemsize == 1), activation
-    )
+    shallow = job != Job.ADD_OUTER and k * a.itemsize <= SHALLOW_BYTES
+    alternate = shallow or job in (Job.GLU_BACKWARD, Job.SYMMETRIC, Job.POLYNOMIAL)
+    variant = Variant(job, b_rows_summed, a.dtype, out.dtype, alternate, activation)
 
     context, blocks = _device(out.device.index)
     _call(driver.cuCtxSetCurrent, context)  # autograd's threads may have none yet
-    problem = struct.pack(
-        "128s128s128s128s128s5Q3f5i56x",
+    claimed = ends.new_zeros(1)
+    problem = struct.pack(  # as Problem in _gemm.cu
+        "128s128s128s128s128s6Q3f5i48x",
         *(_matrix(a, 64), _matrix(b, 64), _matrix(out, 16)),
         _matrix(out, 64, box_bytes=32) if job >= Job.SYMMETRIC else _matrix(second_out, 16),
         _matrix(saved, 16),
-        *(0 if x is None else x.data_ptr() for x in (ends, a_scales, b_scale, row_weights, row_sums)),
+        *(
+            0 if x is None else x.data_ptr()
+            for x in (ends, claimed, a_scales, b_scale, row_weights, row_sums)
+        ),
         *coefficients,
         *(groups[0], groups[-1], m, n, k),
     )
@@ -108,7 +103,7 @@ def gemm(
 
 def compile_variant(variant: Variant) -> bytes:
     """The cubin. Needs no GPU."""
-    job, b_rows_summed, inputs, output, alternate, share_b, activation = variant
+    job, b_rows_summed, inputs, output, alternate, activation = variant
     fp8, outer = inputs.itemsize == 1, b_rows_summed and job >= Job.ADD_OUTER
     count = 64 if alternate else 128  # wgmma names each of its accumulators
     kind = f"k{32 // inputs.itemsize}.f32.{PTX_TYPES[inputs]}.{PTX_TYPES[inputs]}"
@@ -124,7 +119,6 @@ def compile_variant(variant: Variant) -> bytes:
         "SCALED": int(inputs != torch.bfloat16),
         "HALF_OUTPUT": int(output == torch.float16),
         "ALTERNATE": int(alternate),
-        "SHARE_B": int(share_b),
         "GATE_CAP": activation.gate_cap or 0,
         "UP_CAP": activation.up_cap or 0,
         "SHARED_BYTES": SHARED_BYTES,

@@ -52,13 +52,20 @@ DEVICE void fence_for_tma() {
 struct Barrier {
   u32 address;
   DEVICE Barrier operator[](u32 i) const { return {address + 8 * i}; }
-  DEVICE void init(int arrivals) { PTX("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)); }
+  DEVICE void init(int count) { PTX("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(count)); }
   DEVICE void expect(int bytes) {
     PTX("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes));
   }
   DEVICE void arrive_in(u32 block) {
     PTX("{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a]; }"
         ::"r"(address), "r"(block));
+  }
+  // Writes a word to the shared memory of `block`, and completes a phase of that block's barrier.
+  DEVICE void send_to(u32 block, u32 to, int word) {
+    PTX("{ .reg .b32 a, b; mapa.shared::cluster.u32 a, %0, %2; mapa.shared::cluster.u32 b, %1, %2;"
+        "mbarrier.arrive.expect_tx.relaxed.cluster.shared::cluster.b64 _, [b], 4;"
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [a], %3, [b]; }"
+        ::"r"(to), "r"(address), "r"(block), "r"(word));
   }
   DEVICE void wait(u32 parity) {
     PTX("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
@@ -88,7 +95,8 @@ struct alignas(64) Matrix {
   }
   DEVICE void store(Box at, u32 from, bool add) const {
     if (add)
-      PTX("cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group " PLACE ", [%5];" ::BOX_AT(from));
+      PTX("cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group "
+          PLACE ", [%5];" ::BOX_AT(from));
     else
       PTX("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group " PLACE ", [%5];" ::BOX_AT(from));
     PTX("cp.async.bulk.commit_group;" ::);
@@ -99,20 +107,26 @@ struct alignas(64) Matrix {
 // at column 8 * (i / 2) + 2 * (lane % 4).
 struct Fragment {
   u32 pairs[16];
-  DEVICE static u32 offset(int i) { return threadIdx.x % 16 * 128 + ((i / 2 + threadIdx.x / 16 % 2 ^ threadIdx.x) & 7) * 16; }
+  DEVICE static u32 offset(int i) {
+    u32 lane = threadIdx.x % 32;
+    return lane % 16 * 128 + ((i / 2 + lane / 16) ^ lane % 8) * 16;
+  }
 #define FOUR(mode) mode(pairs[i]), mode(pairs[i + 1]), mode(pairs[i + 2]), mode(pairs[i + 3])
   DEVICE void read(u32 box) {
     UNROLL for (int i = 0; i < 16; i += 4)
-      PTX("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" : FOUR("=r") : "r"(box + offset(i)));
+      PTX("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+          : FOUR("=r") : "r"(box + offset(i)));
   }
   DEVICE void write(u32 box) const {
     UNROLL for (int i = 0; i < 16; i += 4)
-      PTX("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::FOUR("r"), "r"(box + offset(i)));
+      PTX("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};"
+          ::FOUR("r"), "r"(box + offset(i)));
   }
   DEVICE void write_transposed(u32 box) const {
     u32 lane = threadIdx.x % 32, to = box + (lane / 16 * 8 + lane % 8) * 32 + lane / 8 % 2 * 16;
     UNROLL for (int i = 0; i < 16; i += 4)
-      PTX("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%4], {%0, %1, %2, %3};" ::FOUR("r"), "r"(to + 128 * i));
+      PTX("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%4], {%0, %1, %2, %3};"
+          ::FOUR("r"), "r"(to + 128 * i));
   }
 };
 
@@ -120,12 +134,14 @@ struct Fragment {
 DEVICE void write_floats(u32 box, const float* values) {
   u32 row = threadIdx.x % 32 / 4, column = threadIdx.x % 4;
   UNROLL for (int i = 0; i < 8; i++) {
-    u32 to = box + (row + i % 2 * 8) * 128 + (i / 2 * 2 + column / 2 ^ row) * 16 + column % 2 * 8;
+    u32 to = box + (row + i % 2 * 8) * 128 + ((i / 2 * 2 + column / 2) ^ row) * 16 + column % 2 * 8;
     PTX("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(values[2 * i]), "f"(values[2 * i + 1]));
   }
 }
 
-// wgmma's descriptor for one quarter of the depth of adjacent 64-row boxes. `start` counts 16 bytes.
+// wgmma's descriptor for one quarter of the depth of adjacent 64-row boxes. Its fields count 16 bytes:
+// the start, the distance between boxes (512) and between groups of 8 rows (64). Bit 62 selects the swizzle.
 DEVICE u64 operand(u32 start, bool transposed, int quarter) {
-  return 0x40000040ull << 32 | start + (transposed ? quarter * 128 + (512 << 16) : quarter * 2 + (1 << 16));
+  u32 low = start + (transposed ? quarter * 128 + (512 << 16) : quarter * 2 + (1 << 16));
+  return 1ull << 62 | 64ull << 32 | low;
 }

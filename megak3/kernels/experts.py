@@ -128,6 +128,8 @@ def _on_hopper(rows: Tensor, ends: Tensor, gate_up: Sequence[Tensor], down: Sequ
     shapes = [(tuple(a.shape), tuple(b.shape)) for a, b in zip(gate_up, down, strict=True)]
     if shapes != [((len(b), 2 * width, latent), (len(b), latent, width)) for b in down]:
         raise ValueError(f"gate_up and down are {shapes}; expected [E, 2I, {latent}] and [E, {latent}, I]")
+    if dtypes := {stack.dtype for stack in [*gate_up, *down]} - {rows.dtype}:
+        raise ValueError(f"the rows are {rows.dtype} but the weights {dtypes.pop()}; convert one of them")
     if ends.dtype != torch.int32 or len(ends) != sum(map(len, down)):
         raise ValueError(f"ends is {ends.dtype} {tuple(ends.shape)}; expected one int32 for each expert")
     if reason := next(filter(None, map(why_not_hopper, [*gate_up, *down])), None):

@@ -52,6 +52,8 @@ class _Linears(torch.autograd.Function):
                 raise ValueError(
                     f"x {tuple(x.shape)} and weight {tuple(weight.shape)} must be [tokens, in] and [out, in]"
                 )
+            if x.dtype != weight.dtype:
+                raise ValueError(f"x is {x.dtype} but the weight {weight.dtype}; convert one of them")
         ctx.weights, ctx.fp8 = weights, [not wide_output and runs_in_fp8(weight) for weight in weights]
         ctx.save_for_backward(x if any(ctx.needs_input_grad[2:]) else None)
         if wide_output:

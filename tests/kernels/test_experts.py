@@ -108,6 +108,31 @@ def test_fp8_is_within_its_rounding(poisoned, stacks, latent, width, gathered):
     assert found.min() > 0.02 and found.max() < 0.09
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [False, True])
+def test_repeats_exactly_and_never_waits_for_the_gpu(fp8):
+    ids = torch.randint(8, (20000, 1), device="cuda")
+    shapes = (20000, 512), (8, 1024, 512), (8, 512, 512)
+    x, gate_up, down = (torch.randn(shape, device="cuda", dtype=torch.bfloat16) / 4 for shape in shapes)
+    if fp8:
+        enable_fp8(gate_up), enable_fp8(down)
+
+    def run():
+        tokens, position, counts = sort_rows(ids, 8)
+        rest = x[:, 0].float(), counts.cumsum(0, dtype=torch.int32), [gate_up], [down], SITU
+        out, hidden = experts_forward(x, *rest, tokens=tokens)
+        grad_rows, grad_weights, add_gate_up, _ = experts_backward(x, x, hidden, *rest, tokens=tokens)
+        add_gate_up(0, buffer := torch.zeros_like(gate_up, dtype=torch.float32))
+        return combine_rows(out, position), grad_rows, grad_weights, buffer
+
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        first, second = run(), run()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(map(torch.equal, first, second))
+
+
 def test_sorted_rows_come_back_to_their_tokens(fused):
     torch.manual_seed(0)
     ids, x = torch.randint(1, 6, (11, 3), device=fused), torch.randn(11, 520, device=fused)
