@@ -84,7 +84,8 @@ def reverse() -> Recipe:
 
 def student() -> Recipe:
     teachers = {domain: f"runs/digits-{domain}" for domain in ANSWERS}
-    return learn(list(ANSWERS), multiple=3, steps=160, samples=1, teachers=teachers)
+    recipe = learn(list(ANSWERS), multiple=3, steps=300, samples=1, teachers=teachers)
+    return replace(recipe, optimizer=replace(recipe.optimizer, lr=4e-3), eval=replace(recipe.eval, every=25))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ from megak3.kernels.kda import kda
 from megak3.kernels.kda.step import kda_steps
 from megak3.kernels.packing import Packing
 from megak3.layers import IGNORE, KDAConfig, MLAConfig
+from megak3.layers.moe import Router
+from megak3.model import K3_SMALL
 from megak3.parallel import Mesh
 from megak3.posttrain import Sample, Sampling, draft, draft_training, generate
 from megak3.posttrain.cache import Cache
@@ -149,6 +151,24 @@ def test_the_step_kernel_equals_the_chunked_recurrence(counts, fused, monkeypatc
         *(x[kept] for x in inputs), *rest[:2], Packing(lengths), initial_state=rest[2], return_state=True
     )
     torch.testing.assert_close((out.cpu()[kept], state.cpu()), expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.gpu
+def test_fused_generation_is_as_close_to_float32_as_the_full_forward_pass(monkeypatch, caplog):
+    model = random_model(replace(K3_SMALL, num_layers=4, mtp=True), Mesh(device="cuda"), "bfloat16")
+    for router in (layer for layer in model.modules() if isinstance(layer, Router)):
+        router.bias[:4] = 2  # so that rounding cannot change a route
+    batches = [[Sample(list(b"Some text. " * n), 40, n) for n in (1, 2, 20, 21)] for _ in range(2)]
+    for batch, depth in zip(batches, (0, 3), strict=True):
+        generate(model, batch, draft=depth)
+    full = [torch.cat([full_log_probs(model, sample) for sample in batch]) for batch in batches]
+    assert "slow path" not in caplog.text
+    monkeypatch.setenv("MEGAK3_KERNELS", "reference")
+    for batch, uncached in zip(batches, full, strict=True):
+        exact = torch.cat([full_log_probs(model.float(), sample) for sample in batch])
+        cached = torch.tensor([x for sample in batch for x in sample.log_probs])
+        print((cached - exact).abs().mean(), (uncached - exact).abs().mean())
+        assert (cached - exact).abs().mean() < 1.5 * (uncached - exact).abs().mean() < 0.1
 
 
 def test_the_unrolled_draft_is_the_draft_that_generates(monkeypatch):

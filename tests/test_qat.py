@@ -62,7 +62,7 @@ def experts_case(device, dtype, tokens, latent, width):
     def run(activation=qat.RoundedActivation()):  # noqa: B008
         rest = *leaves[1:], activation, Mesh(device=device), lambda: None
         out, _ = routed_experts(qat.round_input(x), ids, *rest)
-        return [out, *torch.autograd.grad(out, leaves, grad)]
+        return [out.detach(), *torch.autograd.grad(out, leaves, grad)]
 
     return ids, leaves, grad, run
 
@@ -90,7 +90,6 @@ def test_the_fused_experts_round_as_the_reference_does(monkeypatch):
         [float((a - b).norm() / b.norm()) for a, b in zip(x, expected, strict=True)]
         for x in (actual, unrounded)
     )
-    print(errors, gaps)
     assert max(errors) < 0.015 and all(errors[n] < 0.6 * gaps[n] for n in (0, 4))
 
 

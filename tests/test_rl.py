@@ -6,7 +6,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from megak3 import CheckpointConfig, DataConfig, EvalConfig, Layout, OptimizerConfig, load_model, train
+from megak3 import (
+    CheckpointConfig,
+    DataConfig,
+    EvalConfig,
+    Layout,
+    OptimizerConfig,
+    Recipe,
+    load_model,
+    train,
+)
 from megak3.checkpoint.format import Checkpoint
 from megak3.checkpoint.run import checkpoints_in
 from megak3.cli import main
@@ -18,12 +27,11 @@ from megak3.errors import ConfigError, TrainingError
 from megak3.layers import IGNORE
 from megak3.model import K3_SMALL
 from megak3.parallel import Mesh
-from megak3.posttrain import PolicyGradient, Prompt, Sample, Task, generate, reinforcement
+from megak3.posttrain import PolicyGradient, Prompt, Task, reinforcement
 from tests import micro_recipe
 from tests.equivalence import row
 from tests.ranks import run_ranks
 from tests.runs import metrics, stored_state
-from tests.test_generation import full_log_probs
 
 MICRO = micro_recipe.recipe()
 PROMPTS = [
@@ -179,22 +187,19 @@ def test_what_cannot_work_is_refused(bases, tmp_path):
 
 
 @pytest.mark.gpu
-def test_generation_and_rl_through_the_fused_kernels(caplog):
-    model = replace(K3_SMALL, num_layers=4, mtp=True, draft=True)
-    prompts = [Prompt("Some text. " * n) for n in (1, 2, 20, 21)]
-    recipe = replace(
-        MICRO, model=model, dtype="bfloat16", device="cuda", qat=True, optimizer=OptimizerConfig(1e-4)
+def test_rl_with_qat_through_the_fused_kernels(caplog):
+    def reward(prompt, reply):
+        return len(reply.content) / 256
+
+    task = Task([Prompt("Some text. " * n) for n in (1, 2, 9)], reward, finish=0.5, tokenizer="bytes")
+    recipe = Recipe(
+        replace(K3_SMALL, num_layers=4),
+        DataConfig(seq_len=160, global_batch=16, micro_batch=16),
+        OptimizerConfig(lr=1e-5, bias_momentum=1),
+        qat=True,
     )
-    data = DataConfig(seq_len=256, global_batch=16, micro_batch=16)
-    task = Task(prompts, share_of_a, samples=8, finish=0.5, tokenizer="bytes")
-    trainer = Trainer(reinforcement(replace(recipe, data=data), task), Mesh(device="cuda"))
+    trainer = Trainer(reinforcement(recipe, task), Mesh(device="cuda"))
     trainer.initialize()
-    for depth in (0, 3):
-        batch = [Sample(list(prompt.text.encode()), 40, key) for key, prompt in enumerate(prompts)]
-        generate(trainer.model, batch, draft=depth)
-        errors = torch.cat([torch.tensor(s.log_probs) - full_log_probs(trainer.model, s) for s in batch])
-        print(depth, errors.abs().mean(), errors.abs().max())
-        assert errors.abs().mean() < 0.03
     for step in (1, 2):
         result = trainer.step(step)
         print({name: float(value) for name, value in result.items()})
