@@ -5,6 +5,7 @@ import importlib
 import logging
 import os
 import sys
+import time
 from collections.abc import Sequence
 
 import tyro
@@ -62,13 +63,16 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _fail(error: Exception) -> None:
-    """Under torchrun, leave at once: an orderly exit would wait for ranks that are waiting for this one."""
+    """Under torchrun, leave abruptly: an orderly exit would wait for ranks that are waiting for this one."""
     if "RANK" not in os.environ:
         sys.exit(1)
     if "TORCHELASTIC_ERROR_FILE" in os.environ:
         from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 
         get_error_handler().record_exception(error)  # torchrun then names it as the root cause
+        time.sleep(
+            1 - time.time() % 1
+        )  # it compares whole seconds, and our exit will make the peers fail too
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(1)

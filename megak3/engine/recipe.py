@@ -1,5 +1,6 @@
 """Everything that defines a run. Each field is also a command-line flag."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -99,8 +100,9 @@ class Recipe:
         if not 0 <= self.mtp_weight < float("inf"):
             raise ConfigError(f"mtp_weight={self.mtp_weight} must be finite and not negative")
         if isinstance(self.objective, NextToken):
-            weight = self.mtp_weight if self.model.mtp else None
-            object.__setattr__(self, "objective", replace(self.objective, mtp_weight=weight))
+            objective = copy.copy(self.objective)  # not `replace`: a subclass may have its own constructor
+            vars(objective)["mtp_weight"] = self.mtp_weight if self.model.mtp else None
+            object.__setattr__(self, "objective", objective)
 
     @property
     def last_step(self) -> int:
