@@ -167,7 +167,6 @@ def test_fused_generation_is_as_close_to_float32_as_the_full_forward_pass(monkey
     for batch, uncached in zip(batches, full, strict=True):
         exact = torch.cat([full_log_probs(model.float(), sample) for sample in batch])
         cached = torch.tensor([x for sample in batch for x in sample.log_probs])
-        print((cached - exact).abs().mean(), (uncached - exact).abs().mean())
         assert (cached - exact).abs().mean() < 1.5 * (uncached - exact).abs().mean() < 0.1
 
 

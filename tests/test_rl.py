@@ -202,6 +202,5 @@ def test_rl_with_qat_through_the_fused_kernels(caplog):
     trainer.initialize()
     for step in (1, 2):
         result = trainer.step(step)
-        print({name: float(value) for name, value in result.items()})
         assert 0 < result["grad_norm"] < math.inf and result["masked"] < 0.05
     assert "slow path" not in caplog.text
