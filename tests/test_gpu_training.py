@@ -9,14 +9,29 @@ import triton
 from megak3 import DataConfig, K3Config, Layout, MemoryConfig, OptimizerConfig
 from megak3.engine.trainer import Trainer
 from megak3.layers import KDAConfig, MLAConfig, MoEConfig
+from megak3.model import k3_block
 from megak3.parallel import Mesh
+from megak3.parallel.init import uniform
+from megak3.parallel.sharding import sharding_of
 from tests.compare import relative_error
 from tests.equivalence import RECIPE, one_process, outcome
 
 pytestmark = pytest.mark.gpu
 
+
+def pinned_block(config, index, scope):
+    """Router biases start far apart, or rounding would flip routes, and flips swamp all other error."""
+    block = k3_block(config, index, scope)
+    if config.is_moe(index):
+        record = sharding_of(block.ffn.router.bias)
+        parts = (replace(record.parts[0], init=uniform(0, 200)),)
+        vars(block.ffn.router.bias)["sharding"] = replace(record, parts=parts)
+    return block
+
+
 ON_GPU = replace(
     RECIPE,
+    block=pinned_block,
     model=K3Config(
         vocab_size=512,
         hidden_size=256,
@@ -50,7 +65,6 @@ def errors(actual, expected):
 
 def assert_tracks(actual, expected):
     found = errors(actual, expected)
-    # Rounding flips a few routes, which costs more than the rounding itself. A missed sum costs 0.3 or more.
     assert found["grads"] < 0.06
     assert found["loss"] < 1e-3
     assert found["grad_norm"] < 0.01
@@ -93,6 +107,15 @@ def test_layout_on_nccl_tracks_one_rank(world_size, layout):
 )
 def test_exact_memory_policies(memory):
     assert errors(outcome(replace(ON_GPU, memory=memory), 1), one_process(ON_GPU))["grads"] < 1e-3
+
+
+def test_fp8_gemms_reach_experts_on_other_ranks():
+    fp8 = replace(
+        ON_GPU, model=replace(ON_GPU.model, moe=MoEConfig(8, 2, 512, latent_size=512)), fp8=True, steps=1
+    )
+    alone, spread, name = one_process(fp8), outcome(replace(fp8, layout=Layout(ep=2)), 2), "step 1 loss"
+    rounding = abs(alone[name] - one_process(replace(fp8, fp8=False))[name])
+    assert abs(spread[name] - alone[name]) < rounding / 10
 
 
 def test_offloaded_optimizer_and_fp8_storage():

@@ -21,7 +21,7 @@ def step_bars(result: dict[str, Any]) -> Iterator[Bar]:
 
 def kernel_bars(result: dict[str, Any]) -> Iterator[Bar]:
     cases: dict[str, dict[str, float]] = {}
-    for row in (row for row in result["rows"] if row["status"] == "ok"):
+    for row in (row for row in result["rows"] if row["forward_ms"]):
         cases.setdefault(row["case"], {})[row["implementation"]] = (
             row["forward_backward_ms"] or row["forward_ms"]
         )

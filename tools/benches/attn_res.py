@@ -13,12 +13,9 @@ EPS = 1e-5
 
 
 def cases() -> Iterator[Case]:
-    for count, tokens, width in [(9, 8192, 7168), (5, 8192, 7168), (5, 16384, 2048)]:
-        vectors = [randn(width, dtype=torch.float32, scale=scale) for scale in (0.02, 1, 1)]
-        sources = [randn(tokens, width) for _ in range(count)]
-        yield Case(
-            f"AttnRes, {count} sources of {tokens} × {width}", [*vectors, *sources], ours, {"FLA": fla}
-        )
+    vectors = [randn(7168, dtype=torch.float32, scale=scale) for scale in (0.02, 1, 1)]
+    sources = [randn(8192, 7168) for _ in range(9)]
+    yield Case("AttnRes, 9 sources of 8192 × 7168", [*vectors, *sources], ours, {"FLA": fla})
 
 
 def ours(query: Tensor, key_weight: Tensor, norm_weight: Tensor, *sources: Tensor) -> Tensor:

@@ -31,6 +31,8 @@ class Transport(ABC):
     def __init__(self, gate_up: Tensor, down: Tensor, mesh: Mesh) -> None:
         self.mesh, self.group = mesh, mesh.ep
         self.own = [gate_up.detach().contiguous(), down.detach().contiguous()]
+        for own, parameter in zip(self.own, (gate_up, down), strict=True):
+            vars(own).update(vars(parameter))  # keeps the FP8 mark, with its cached copies
 
     @abstractmethod
     def dispatch(
