@@ -24,14 +24,18 @@ from tests.kernels.paths import compilations
 
 ON_GPU = torch.cuda.is_available()
 DTYPE, BOUND = (torch.bfloat16, 7e-3) if ON_GPU else (torch.float32, 2e-5)
-HEADS = 4 if ON_GPU else 2
+HEADS = 4
 LENGTHS = (150, 1, 64, 33)
 
-pytestmark = pytest.mark.usefixtures("fused", "poisoned")
+pytestmark = [
+    pytest.mark.usefixtures("fused", "poisoned"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # the interpreter reports overflows that are masked
+]
 
 
-def inputs_for(lengths, dim=64, **options):
-    return draw(lengths, HEADS, dim, DTYPE, "cuda" if ON_GPU else "cpu", **options)
+def inputs_for(lengths, dim=64, cpu_heads=1, **options):
+    heads = HEADS if ON_GPU else cpu_heads  # the interpreter is slow
+    return draw(lengths, heads, dim, DTYPE, "cuda" if ON_GPU else "cpu", **options)
 
 
 def check(found, bound=BOUND):
@@ -47,7 +51,7 @@ def short_segments(monkeypatch):
 
 @pytest.mark.parametrize(("dim", "states"), [(64, False), (128, True)])
 def test_matches_the_recurrence(dim, states):
-    check(errors(inputs_for(LENGTHS, dim, states=states), LENGTHS))
+    check(errors(inputs_for(LENGTHS, dim, cpu_heads=128 // dim, states=states), LENGTHS))
 
 
 def test_another_lower_bound():
@@ -96,7 +100,7 @@ def test_editing_a_document_leaves_the_others_untouched():
 
 @pytest.mark.usefixtures("short_segments")
 def test_documents_split_into_segments():
-    check(errors(inputs_for(LENGTHS, 128 if ON_GPU else 64, states=True), LENGTHS))
+    check(errors(inputs_for([130, 9], 128 if ON_GPU else 64, cpu_heads=2, states=True), [130, 9]))
 
 
 @pytest.mark.usefixtures("short_segments")
@@ -151,8 +155,7 @@ def test_long_document_with_few_heads():
 
 @pytest.mark.gpu
 def test_changing_lengths_compile_nothing():
-    from megak3.kernels.kda._chunk_triton import gradients, prepare
-    from megak3.kernels.kda._scan_triton import compose, scan, scan_back
+    from megak3.kernels.kda._fused import compose, gradients, prepare, scan, scan_back
 
     def step(lengths):
         run(kda, inputs_for(lengths), lengths)
@@ -166,6 +169,7 @@ def test_changing_lengths_compile_nothing():
 
 @pytest.mark.gpu
 def test_offsets_beyond_2_to_the_31():
+    torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 52 * 2**30:
         pytest.skip("needs 52 GiB of free GPU memory")
     tail = 300

@@ -1,5 +1,7 @@
 """Kimi Delta Attention: a delta-rule recurrence with one decay per key channel."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -81,6 +83,7 @@ def _unsupported(q: Tensor, k: Tensor, v: Tensor, gate: Tensor, lower_bound: flo
     dtype = torch.bfloat16 if q.is_cuda else torch.float32  # Triton's interpreter has no bfloat16
     if any(x.dtype != dtype for x in (q, k, v, gate)):
         return f"the kernels need q, k, v and gate in {dtype}"
-    if q.is_cuda and torch.cuda.get_device_properties(q.device).shared_memory_per_block_optin < SHARED_MEMORY:
+    gpu: Any = torch.cuda.get_device_properties(q.device) if q.is_cuda else None
+    if gpu is not None and gpu.shared_memory_per_block_optin < SHARED_MEMORY:
         return "the kernels need the shared memory of an H100"
     return None

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megak3.kernels.kda._chunk_triton import gradients, prepare
+from megak3.kernels.kda._gradients_triton import gradients
+from megak3.kernels.kda._prepare_triton import prepare
 from megak3.kernels.kda._scan_triton import compose, scan, scan_back
+from megak3.kernels.kda._tiles_triton import STEP_SCALE
 from megak3.kernels.kda.plan import CHUNK, make_plan
 from megak3.kernels.kda.relay import StateRelay
 from megak3.kernels.packing import Packing
@@ -37,6 +39,7 @@ class FusedKDA(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor | None]:
         run, inputs = Launcher(q, packing, lower_bound), (q, k, gate, beta, a_log, dt_bias)
         chunks, out, transitions = run.prepare(inputs), torch.empty_like(v), None
+        last: Tensor | None
         if run.plan.split or relay is not None:
             transitions, added = run.states(), run.states()
             run.scan(v, chunks, last=added, transitions=transitions)
@@ -88,7 +91,8 @@ class Launcher:
         self.plan = packing.derived(
             ("kda plan", self.heads), lambda: make_plan(packing, self.heads, _processors(like.device))
         )
-        self.constants = (self.plan.chunks, float(lower_bound), *_summing_matrices(self.dtype, self.device))
+        signs, self.later = _summing_matrices(self.dtype, self.device)
+        self.constants = (self.plan.chunks, float(lower_bound), signs)
         self.chunks, self.segments = len(self.plan.chunks), len(self.plan.segments)
 
     def per_chunk(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -103,7 +107,8 @@ class Launcher:
         decays, scores = self.per_chunk(self.dim, dtype=torch.float32), self.per_chunk(CHUNK, CHUNK)
         chunks = (q_in, k_in, k_out, decays, scores)
         keep = (scores, 0) if solves is None else (solves, 1)  # one compilation serves both passes
-        prepare[(self.chunks * self.heads,)](*inputs, *self.constants, *chunks, *keep, **self.sizes)
+        ahead = _processors(self.device) * 3 // 2  # how many programs ahead to prefetch
+        prepare[(self.chunks * self.heads,)](*inputs, *self.constants, *chunks, *keep, ahead, **self.sizes)
         return chunks
 
     def scan(self, v: Tensor, chunks: Sequence[Tensor], **given: Tensor | None) -> None:
@@ -121,8 +126,9 @@ class Launcher:
     def gradients(self, inputs: Sequence[Tensor], *scanned: Tensor) -> Sequence[Tensor]:
         per_token = [torch.empty_like(x) for x in inputs[:4]]
         d_a_log, d_dt_bias = (self.per_chunk(self.dim, dtype=torch.float32) for _ in range(2))
+        ahead = _processors(self.device)
         gradients[(self.chunks * self.heads,)](
-            *inputs, *self.constants, *scanned, *per_token, d_a_log, d_dt_bias,
+            *inputs, *self.constants, self.later, *scanned, *per_token, d_a_log, d_dt_bias, ahead,
             **self.sizes, num_warps=self.warps,
         )  # fmt: skip
         return *per_token, d_a_log.sum((0, 2)), d_dt_bias.sum(0).flatten()
@@ -155,6 +161,7 @@ class Launcher:
         return first
 
 
+@functools.cache
 def _processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
@@ -163,5 +170,5 @@ def _processors(device: torch.device) -> int:
 def _summing_matrices(dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
     """Products with these sum over tokens: from the middle of a half chunk, and to the end of a chunk."""
     i, j = torch.arange(CHUNK, device=device)[:, None], torch.arange(CHUNK, device=device)
-    signs = torch.where(i <= j, -0.5, 0.5) / 1024 * ((i < CHUNK // 2) == (j < CHUNK // 2))
+    signs = torch.where(i <= j, -0.5, 0.5) / STEP_SCALE.value * ((i < CHUNK // 2) == (j < CHUNK // 2))
     return signs.to(dtype if dtype == torch.float32 else torch.float16), (i >= j).to(dtype)

@@ -9,7 +9,7 @@ the serial chain takes its left operand from the one before.
 import triton
 import triton.language as tl
 
-from megak3.kernels.kda._chunk_triton import CHUNK, dot, tile
+from megak3.kernels.kda._tiles_triton import CHUNK, dot, tile
 
 
 @triton.jit
