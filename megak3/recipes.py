@@ -20,7 +20,7 @@ def k3_tiny() -> Recipe:
         optimizer=OptimizerConfig(lr=5e-3),
         checkpoint=CheckpointConfig(every=50),
         eval=EvalConfig(every=50, batches=4),
-        steps=150,
+        steps=100,
         dtype="float32",
     )
 

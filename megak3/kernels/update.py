@@ -14,7 +14,7 @@ from megak3.kernels.backend import use_triton
 
 __all__ = ["adamw_step", "muon_apply", "muon_direction"]
 
-PIECE = 2**22  # the references work in pieces, so that their temporaries are small
+PIECE = 2**19  # the references work in pieces, so that their temporaries stay in the CPU's cache
 
 
 def adamw_step(
@@ -37,16 +37,16 @@ def adamw_step(
         rates = (1 - betas[0], 1 - betas[1], lr * weight_decay)
         corrected = (lr / (1 - betas[0] ** step), (1 - betas[1] ** step) ** -0.5)
         return _fused("adamw", (master, grad, exp_avg, exp_avg_sq, param, scale), *rates, *corrected, eps)
-    if not math.isnan(factor := scale.item()):
-        count = torch.tensor(float(step), device=master.device)
-        for w, g, m, v in zip(*(t.split(PIECE) for t in (master, grad, exp_avg, exp_avg_sq)), strict=True):
-            g = g.to(w.dtype) if factor == 1 else g.to(w.dtype) * factor
+    factor, count = scale.item(), torch.tensor(float(step), device=master.device)
+    pieces = (t.split(PIECE) for t in (master, grad, exp_avg, exp_avg_sq, param))
+    for w, g, m, v, copy in zip(*pieces, strict=True):
+        if not math.isnan(factor):
             torch._fused_adamw_(
-                [w], [g], [m], [v], [], [count],
+                [w], [g.to(w.dtype) if factor == 1 else g.to(w.dtype) * factor], [m], [v], [], [count],
                 lr=lr, beta1=betas[0], beta2=betas[1], weight_decay=weight_decay, eps=eps,
                 amsgrad=False, maximize=False,
             )  # fmt: skip
-    param.copy_(master)
+        copy.copy_(w)
 
 
 def muon_direction(grad: Tensor, momentum: Tensor, direction: Tensor, scale: Tensor, *, beta: float) -> None:
