@@ -21,8 +21,11 @@ class Schedule:
         compute = costs.compute.copy()
         compute[:, last] += (setting.rotating + 3 * state.grad_shards * rotates) / rates["bytes"]
         launching = setting.by_stage(costs.launches) / rates["host_launches"]
+        copying = np.roll(
+            costs.copying, 1, axis=0
+        )  # in both passes, a unit's copies run beside the next unit
         alone, self.stages = (
-            np.maximum(setting.by_stage(np.maximum(seconds, costs.copying)), launching)
+            np.maximum(setting.by_stage(np.maximum(seconds, copying)), launching)
             for seconds in (compute, compute + costs.waiting)
         )
 
