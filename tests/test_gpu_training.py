@@ -20,7 +20,7 @@ pytestmark = pytest.mark.gpu
 
 
 def pinned_block(config, index, scope):
-    """Router biases start far apart, or rounding would flip routes, and flips swamp all other error."""
+    """Router biases stay far apart, or rounding would flip routes, and flips swamp all other error."""
     block = k3_block(config, index, scope)
     if config.is_moe(index):
         record = sharding_of(block.ffn.router.bias)
@@ -44,7 +44,7 @@ ON_GPU = replace(
         moe=MoEConfig(num_experts=8, top_k=2, expert_width=256, latent_size=256),
     ),
     data=DataConfig(seq_len=512, global_batch=2, micro_batch=1),
-    optimizer=OptimizerConfig(lr=1e-3, grad_clip=0.5, qk_clip=6.9),
+    optimizer=OptimizerConfig(lr=1e-3, grad_clip=0.5, qk_clip=6.9, bias_momentum=1),
     dtype="bfloat16",
     device="cuda",
 )

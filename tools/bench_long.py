@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import tyro
 
-from megak3 import DataConfig, K3Config, MemoryConfig, Recipe
+from megak3 import DataConfig, MemoryConfig, Recipe
 from megak3.data import Corpus, builtin_corpus
 from megak3.engine.feed import TextFeed
 from megak3.engine.trainer import Trainer
@@ -20,6 +20,7 @@ from megak3.kernels.packing import Packing
 from megak3.layers import Batch
 from megak3.model import K3_SMALL, Model
 from megak3.parallel import Mesh
+from megak3.recipes import load_recipe
 
 MODEL = replace(K3_SMALL, num_layers=4, attn_res_block=2, moe=replace(K3_SMALL.moe, num_experts=224))
 MEMORY = MemoryConfig(recompute=("all",))
@@ -37,8 +38,9 @@ class OneDocument(TextFeed):
 
 
 def main(
-    lengths: tuple[int, ...] = (32768, 1048576), model: K3Config = MODEL, memory: MemoryConfig = MEMORY
+    lengths: tuple[int, ...] = (32768, 1048576), memory: MemoryConfig = MEMORY, model_of: str | None = None
 ) -> None:
+    model = load_recipe(model_of).model if model_of else MODEL
     data = DataConfig(seq_len=max(lengths), global_batch=1)
     recipe = Recipe(model, data, memory=memory, feed=partial(OneDocument, lengths), steps=len(lengths))
     trainer = Trainer(recipe, Mesh(device="cuda:0"))

@@ -46,7 +46,7 @@ def main() -> None:
         RunDirectory(folder, mesh.world, keep=1) as run,
     ):
         run.reserve(state)
-        step()
+        print(f"first step, with any compiling: {step():.1f} s", flush=True)
         run.wait()
         usual = [step() for _ in range(4)]
         tokens, flops = (sum(result[name].item() for result in results[1:]) for name in ("tokens", "flops"))
