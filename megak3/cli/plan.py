@@ -1,5 +1,6 @@
 """`megak3 plan`, `megak3 rehearse` and `megak3 calibrate`."""
 
+import gc
 import json
 import shlex
 from collections.abc import Sequence
@@ -54,6 +55,7 @@ def plan(argv: Sequence[str]) -> None:
     cluster = Cluster(load_gpu(options.gpu), options.network, options.headroom)
     recipe, default = with_initial_weights(recipe)[0], load_recipe(argv[0])
     planner = Planner(recipe, options.gpus, cluster)
+    gc.freeze()  # or the collector would walk all of torch again and again, for a tenth of the time
     refusal = planner.refusal(recipe.layout)
     if refusal and (not options.top or recipe.layout != default.layout):
         check_layout(recipe, options.gpus)

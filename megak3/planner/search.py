@@ -110,9 +110,10 @@ def _refined(planner: Planner, setting: Setting) -> Setting:
     settings = [
         planner.setting(*pair) for pair in product(schedules, [memory, replace(memory, rebuild=False)])
     ]
-    timed = [
-        (Schedule(s).simulated_seconds(), s) for s in settings if not footprint(s).problem(planner.cluster)
-    ]
+    settings = [each for each in settings if not footprint(each).problem(planner.cluster)]
+    if len(settings) == 1:
+        return setting
+    timed = [(Schedule(each).simulated_seconds(), each) for each in settings]
     fastest = min(seconds for seconds, _ in timed)
     return next(setting for seconds, setting in timed if seconds <= fastest * WORTHWHILE)
 

@@ -11,7 +11,7 @@ from megak3.parallel import Layout
 from megak3.planner.standin import micro_batches
 from megak3.planner.units import Costs, Units
 
-ROUNDS = 4  # of pp micro-batches. By then a schedule is steady, and each further one repeats it.
+ROUNDS = 3  # of pp micro-batches. By then a schedule is steady, and each further one repeats it.
 
 
 class Setting:
