@@ -82,7 +82,9 @@ def test_predicted_and_rehearsed_traffic_is_what_real_ranks_count(layout, memory
 )
 def test_the_short_cuts_agree_with_tracing_a_whole_step(layout, memory, rank):
     recipe = shortened(replace(SHORT_3B, layout=layout, memory=memory), 8, rank, 4)
-    planner, whole = Planner(recipe, 8, H100), dry_run(recipe, 8, rank, H100)
+    rates = {**H100.gpu.rates, "host_launches": 1e12}  # the trace has no clock for Python's own time
+    cluster = replace(H100, gpu=replace(H100.gpu, rates=rates))
+    planner, whole = Planner(recipe, 8, cluster), dry_run(recipe, 8, rank, cluster)
     stage, kinds = rank * layout.pp // 8, standing(planner.setting(layout, memory)).kinds
 
     trainer = Trainer(replace(recipe, feed=RandomFeed), whole.mesh(layout, 8, rank))
@@ -171,7 +173,7 @@ def test_a_plans_flags_give_its_recipe(capsys):
         assert vars(recipe.layout).items() <= entry["layout"].items() and recipe.data.seq_len == 64
         assert json.loads(json.dumps(vars(recipe.memory))) == entry["memory"]
     main([*argv, "--top", "1"])
-    assert "Predictions for 2 × H100" in capsys.readouterr().out
+    assert f"Predictions for 2 × {H100.gpu.name}" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
