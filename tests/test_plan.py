@@ -222,3 +222,10 @@ def test_the_sketches_take_as_much_memory_as_the_kernels():
     recipe = shortened(replace(SHORT_3B, layout=Layout(pp=2, ep=2)), 8, 0, 2)
     peak, _ = Planner(recipe, 8, H100).of_rank(0)
     assert peak == pytest.approx(rehearse(recipe, 8, 0).peak_bytes, rel=0.1)
+
+
+def test_a_rehearsed_tp_rank_has_an_embedding_for_every_token():
+    recipe = replace(EVEN, layout=Layout(tp=2))
+    model = recipe.build_model(Mesh(recipe.layout, 2, 1))
+    rows = RandomFeed(recipe, model).batch.tokens - model.units[0].first
+    assert 0 <= rows.min() < rows.max() < len(model.units[0].weight)

@@ -29,6 +29,7 @@ CASES: dict[str, tuple[Recipe, int, int, int]] = {
     "3b": (k3_3b(), 1, 0, 3),
     "3b-recompute": (replace(k3_3b(), memory=MemoryConfig(recompute=ALL)), 1, 0, 3),
     "3b-offload": (replace(k3_3b(), memory=MemoryConfig(offload=("moe",))), 8, 0, 2),
+    "3b-offload-all": (replace(k3_3b(), memory=MemoryConfig(recompute=("kda", "mla"), offload=ALL)), 8, 0, 2),
     "3b-interleaved": (
         replace(k3_3b(), layout=Layout(pp=2, vp=2, tp=2, zero=2), memory=MemoryConfig(fp8=ALL)), 8, 0, 6
     ),

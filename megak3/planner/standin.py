@@ -85,8 +85,10 @@ class RandomFeed:
     def __init__(self, recipe: Recipe, model: Model) -> None:
         data = recipe.data
         generator = torch.Generator().manual_seed(recipe.seed)
-        tokens = torch.randint(
-            recipe.model.vocab_size, (data.micro_batch * data.seq_len,), generator=generator
+        # Tokens of other tp ranks would get embeddings of zero, through whose norms gradients explode.
+        tp, share = model.mesh.tp, recipe.model.vocab_size // model.mesh.tp.size
+        tokens = tp.index * share + torch.randint(
+            share, (data.micro_batch * data.seq_len,), generator=generator
         )
         self.batch = Batch(tokens, tokens.roll(-1), Packing([data.seq_len] * data.micro_batch))
         self.count = micro_batches(data, model.mesh.layout, model.mesh.world.size)
