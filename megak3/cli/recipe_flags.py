@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 import tyro
 
-from megak3.engine.recipe import Recipe
+from megak3.engine.recipe import CODE_FIELDS, Recipe
 from megak3.errors import ConfigError
 from megak3.recipes import BUILT_IN, load_recipe
 
@@ -21,9 +21,11 @@ def parse(command: str, options: type[Options], argv: Sequence[str]) -> tuple[Re
     default = load_recipe(argv[0] if named else "k3-tiny")
 
     bare = tyro.conf.arg(name="")
+    hidden = [(name, Annotated[Any, tyro.conf.Suppress], None) for name in CODE_FIELDS]
+    settings = dataclasses.make_dataclass("Settings", hidden, bases=(Recipe,), frozen=True)
     fields: list[Any] = [
         ("own", Annotated[options, bare]),
-        ("recipe", Annotated[Recipe, bare], dataclasses.field(default=default)),
+        ("recipe", Annotated[settings, bare], dataclasses.field(default=settings(**vars(default)))),
     ]
     flags: Any = tyro.cli(
         dataclasses.make_dataclass("Flags", fields),
@@ -36,7 +38,7 @@ def parse(command: str, options: type[Options], argv: Sequence[str]) -> tuple[Re
         raise ConfigError(
             "--init-from brings the model's config with it; leave out the --model flags, except --model.mtp"
         )
-    return flags.recipe, flags.own
+    return Recipe(**vars(flags.recipe)), flags.own
 
 
 def flags_between(base: Any, new: Any, prefix: str = "") -> list[str]:
@@ -45,7 +47,7 @@ def flags_between(base: Any, new: Any, prefix: str = "") -> list[str]:
     for field in dataclasses.fields(new):
         old, value = getattr(base, field.name), getattr(new, field.name)
         name = field.name.replace("_", "-")
-        if old == value or (not prefix and name in ("block", "feed", "objective", "adapt")):
+        if old == value or (not prefix and name in CODE_FIELDS):
             continue
         if dataclasses.is_dataclass(old) and dataclasses.is_dataclass(value):
             words += flags_between(old, value, f"{prefix}{name}.")

@@ -11,7 +11,7 @@ from megak3.engine.vision import VisionStep
 from megak3.engine.worker import TrainingWorker
 from megak3.errors import ConfigError
 from megak3.kernels.backend import upload
-from megak3.kernels.fp8 import enable_fp8
+from megak3.kernels.fp8 import NARROWEST, enable_fp8
 from megak3.layers import Batch
 from megak3.layers.config import require_positive
 from megak3.model import Model
@@ -20,8 +20,6 @@ from megak3.parallel.pipeline.executor import Executor
 from megak3.parallel.pipeline.schedule import build_schedule
 from megak3.parallel.sharding import materialize, sharding_of
 from megak3.parallel.zero import Zero
-
-FP8_LEAST_WIDTH = 512  # thinner matmuls are bound by memory, and gain nothing
 
 
 class Backprop:
@@ -37,7 +35,7 @@ class Backprop:
         )
         if recipe.fp8:
             for parameter in model.parameters():
-                if sharding_of(parameter).rule == "muon" and min(parameter.shape[-2:]) >= FP8_LEAST_WIDTH:
+                if sharding_of(parameter).rule == "muon" and min(parameter.shape[-2:]) >= NARROWEST:
                     enable_fp8(parameter)
         self._side = SideStream(mesh.device)
         self._schedule = functools.cache(

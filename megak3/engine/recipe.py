@@ -1,4 +1,4 @@
-"""Everything that defines a run. Each field is also a command-line flag."""
+"""Everything that defines a run. Its settings are also command-line flags."""
 
 import copy
 from collections.abc import Callable
@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Literal
 
 import torch
-from tyro.conf import Suppress
 
 from megak3.data import DataConfig
 from megak3.engine.curriculum import Stage, period_at, periods
@@ -23,6 +22,7 @@ from megak3.optim import OptimizerConfig
 from megak3.parallel import Layout, Mesh
 
 DType = Literal["bfloat16", "float32", "float64"]
+CODE_FIELDS = ("curriculum", "block", "feed", "objective", "adapt")  # no flags: only a recipe file sets them
 
 
 @dataclass(frozen=True)
@@ -82,12 +82,12 @@ class Recipe:
     max_skipped: int = 5
     """Stop when this many steps in a row have had a gradient that is not finite."""
 
-    # These are code, so only a recipe file can set them.
-    curriculum: Suppress[tuple[Stage, ...]] = ()
-    block: Suppress[BlockBuilder] = k3_block
-    feed: Suppress[Callable[["Recipe", Model], Feed]] = TextFeed
-    objective: Suppress[Objective] = field(default_factory=NextToken)
-    adapt: Suppress[Callable[[Model], None] | None] = None
+    # From here on, the fields are CODE_FIELDS.
+    curriculum: tuple[Stage, ...] = ()
+    block: BlockBuilder = k3_block
+    feed: Callable[["Recipe", Model], Feed] = TextFeed
+    objective: Objective = field(default_factory=NextToken)
+    adapt: Callable[[Model], None] | None = None
     """Gets the model while it is on the meta device, to freeze parts of it or to refuse its layout."""
 
     def __post_init__(self) -> None:
