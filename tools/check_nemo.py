@@ -23,21 +23,12 @@ from nemo_automodel.components.models.kimi_k3.config import KimiK3TextConfig
 from nemo_automodel.components.models.kimi_k3.model import KimiK3ForCausalLM
 from safetensors.torch import load_file
 
-from megak3.hf import TargetName, export_hf, open_weights
-from megak3.model import build_model
-from megak3.parallel.sharding import materialize, pieces_of
+from megak3 import load_model
+from megak3.hf import TargetName, export_hf
 
 GOLDEN = Path(__file__).parent.parent / "tests" / "fixtures" / "golden"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TOLERANCE = 5e-4
-
-
-def our_logits(source: Path, tokens: torch.Tensor) -> torch.Tensor:
-    weights = open_weights(source)
-    model = build_model(weights.config, dtype=torch.float32)
-    materialize(model, torch.device("cpu"))
-    weights.read_into(piece for parameter in model.parameters() for piece in pieces_of(parameter))
-    return model.eval()(tokens)
 
 
 def load_in_nemo(folder: Path, target: TargetName, mxfp4: bool) -> KimiK3ForCausalLM:
@@ -71,7 +62,7 @@ def check(source: Path, target: TargetName, mxfp4: bool = False) -> bool:
         config = export_hf(source, folder, target=target, mxfp4=mxfp4).config
         tokens = torch.randint(config.vocab_size, (1, 12), generator=torch.Generator().manual_seed(0))
         theirs = load_in_nemo(folder, target, mxfp4)(tokens.to(DEVICE)).logits.cpu()
-        error = (theirs - our_logits(folder, tokens)).abs().max().item()
+        error = (theirs - load_model(folder)(tokens)).abs().max().item()
     label = f"{source.name} --target {target}" + " --mxfp4" * mxfp4
     print(f"{label}: nothing missing or unexpected; logits differ by at most {error:.1e}", flush=True)
     return error < TOLERANCE

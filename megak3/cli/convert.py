@@ -1,7 +1,5 @@
 """`megak3 export` and `megak3 import`."""
 
-import signal
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +10,7 @@ from rich import progress
 from rich.console import Console
 from tyro.conf import Positional, arg
 
+from megak3.cli.signals import unwinding_on_sigterm
 from megak3.hf import Progress, TargetName, export_hf, import_hf
 
 Out = Annotated[Positional[Path], arg(metavar="OUT")]
@@ -37,7 +36,7 @@ def export(
         mtp: Keep the MTP layer, which the release does not have, under vLLM's names for it.
         target: The program that will load the export. It decides `architectures` and the padding of A_log.
     """
-    with _unwinding_on_sigterm(), _progress("Exporting") as advance:
+    with unwinding_on_sigterm(), _progress("Exporting") as advance:
         wanted = getattr(torch, dtype) if dtype else None
         weights = export_hf(source, out, dtype=wanted, mxfp4=mxfp4, mtp=mtp, target=target, progress=advance)
     print(f"Exported {weights.path} to {out}" + ("" if weights.tokenizer_dir else " (it has no tokenizer)"))
@@ -59,19 +58,9 @@ def import_(hf_dir: Annotated[Positional[Path], arg(metavar="HF_DIR")], out: Out
         hf_dir: A directory with config.json and safetensors files.
         out: A new or empty directory.
     """
-    with _unwinding_on_sigterm(), _progress("Importing") as advance:
+    with unwinding_on_sigterm(), _progress("Importing") as advance:
         weights = import_hf(hf_dir, out, progress=advance)
     print(f"Imported {len(weights.tensors):,} tensors from {hf_dir} to {out}")
-
-
-@contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
-    """So that a cancelled job removes its partial output."""
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 @contextmanager

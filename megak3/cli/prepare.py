@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ from typing import Literal
 
 import tyro
 
+from megak3.cli.signals import unwinding_on_sigterm
 from megak3.errors import ConfigError, DataError
 
 _BYTES_PER_WORKER = 8_000_000  # less input than this does not repay starting a process
@@ -86,7 +86,7 @@ def prepare(
     loaded = load_tokenizer(tokenizer, eos=eos)
     if chat:
         loaded.special("<|end_of_msg|>")  # refuses a tokenizer that is not K3's
-    with _sigterm_unwinds(), _progress(size) as show:
+    with unwinding_on_sigterm(), _progress(size) as show:
         prefixes = prepare_corpus(
             paths,
             out,
@@ -121,16 +121,6 @@ def prepare(
         f"--data.{name} {shlex.quote(str(p))}" for name, p in zip(("train", "valid"), prefixes, strict=False)
     ]
     print(f"Train with {' '.join(flags)} and a model.vocab_size of at least {loaded.vocab_size}.")
-
-
-@contextmanager
-def _sigterm_unwinds() -> Iterator[None]:
-    """A job that its scheduler cancels removes its scratch files too."""
-    earlier = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, earlier)
 
 
 @contextmanager

@@ -87,8 +87,7 @@ def _measure(load: Callable[[], Recipe], layout: Layout, repeats: int) -> Row:
         watch.sent.clear()
         with watch.recording() as spans:
             trainer.step(repeats + 2)
-        for unit in trainer.model.own_units:
-            trainer.zero.await_values(unit)
+        trainer.zero.await_all_values()
     return {
         "steps": steps,
         "spans": spans,
