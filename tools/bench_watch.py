@@ -69,7 +69,8 @@ def main() -> None:
             "watched": (tracker, lambda: monitor.step(EVERY + 1, list)),
             "statistics": (tracker, lambda: monitor.step(EVERY, list)),
         }
-        seconds(*kinds["statistics"])  # compiles
+        for kind in kinds.values():  # compiles, and lets the allocator and the clock settle
+            seconds(*kind)
         orders = islice(cycle(permutations(kinds)), args.repeats)  # a GPU that has rested runs faster
         rounds = [{name: seconds(*kinds[name]) for name in order} for order in orders]
         wait = 1e3 * min(seconds(tracker, waits) for _ in range(3))
