@@ -16,6 +16,7 @@ from megak3.errors import ConfigError
 logger = logging.getLogger("megak3")
 
 SMALL = 2**22  # bytes that a kernel copies from the host, and not a copy engine
+LEAST_SHARED = 99 * 1024  # bytes of shared memory for a block, on the smallest GPUs that the kernels run on
 
 
 def choose(op: str, x: Tensor, **why_not: str | None) -> str:
@@ -42,10 +43,13 @@ def choose(op: str, x: Tensor, **why_not: str | None) -> str:
 
 
 def forced_backend() -> str:
-    """MEGAK3_KERNELS=reference forces plain torch; =triton forces the kernels, for Triton's interpreter."""
+    """MEGAK3_KERNELS=reference forces plain torch; =triton forces the kernels, for Triton's interpreter.
+
+    =portable forces them too, and makes any GPU pass for an L40S, to try the paths that Hopper never takes.
+    """
     forced = os.environ.get("MEGAK3_KERNELS", "auto")
-    if forced not in ("auto", "reference", "triton"):
-        raise ConfigError(f"MEGAK3_KERNELS={forced!r} must be auto, reference or triton")
+    if forced not in ("auto", "reference", "triton", "portable"):
+        raise ConfigError(f"MEGAK3_KERNELS={forced!r} must be auto, reference, triton or portable")
     return forced
 
 
@@ -62,9 +66,14 @@ class Chip(NamedTuple):
     """Bytes that one block may ask for."""
 
 
-@functools.cache
 def chip(device: torch.device) -> Chip:
     """All that the ops ask about a device. Cost functions divide their work as on an H100."""
+    real = _real_chip(device)
+    return Chip("sm89", real.processors, LEAST_SHARED) if forced_backend() == "portable" else real
+
+
+@functools.cache
+def _real_chip(device: torch.device) -> Chip:
     if device.type != "cuda":
         return Chip(device.type, 132 if device.type == "meta" else 1, 0)
     gpu: Any = torch.cuda.get_device_properties(device)

@@ -37,6 +37,6 @@ def _shared_bytes(device: torch.device) -> int:
 
 @functools.cache
 def _kernel(device: torch.device) -> Any:
-    architecture = chip(device).architecture.replace("sm", "sm_")
+    architecture = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
     cubin = nvrtc.compile_cubin(["hold.cu"], {"THREADS": THREADS}, architecture)
     return nvrtc.load(cubin, "hold", _shared_bytes(device))
