@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from megak3.data.conversation import JSON_TYPES, Call, Conversation, Json, Message, RecordReader, decoded
 from megak3.data.pictures import MAX_PATCHES, Picture, picture_ids
-from megak3.data.reply import MARKUP, Reply, read_reply
+from megak3.data.reply import MARKUP, Reply, ReplyReader, XtmlReader, read_reply
 from megak3.data.tokenizer import Tokenizer
 from megak3.errors import DataError
 
@@ -74,6 +74,9 @@ class Xtml:
 
     def read(self, ids: Sequence[int], *, thinking: bool) -> Reply:
         return read_reply(ids, self.tokenizer, thinking=thinking)
+
+    def reader(self, prompt: Sequence[Segment], *, tools: bool) -> ReplyReader:
+        return XtmlReader(self.tokenizer, thinking=prompt[-2].content == "think")
 
 
 def render(

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from megak3.data.chat import END, Encoded, Segment, Xtml
 from megak3.data.conversation import Conversation
-from megak3.data.reply import MARKUP, Reply
+from megak3.data.reply import MARKUP, Reply, ReplyReader
 from megak3.data.tokenizer import Tokenizer
 from megak3.errors import DataError
 
@@ -26,6 +26,9 @@ class ChatFormat(Protocol):
 
     def read(self, ids: Sequence[int], *, thinking: bool) -> Reply:
         """What the model wrote after a prompt."""
+
+    def reader(self, prompt: Sequence[Segment], *, tools: bool) -> ReplyReader:
+        """For the reply to this prompt. `tools` says that the model may call some."""
 
 
 @lru_cache(maxsize=4)

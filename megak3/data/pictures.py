@@ -66,9 +66,22 @@ def picture_of(source: Any, folder: Path, max_patches: int = MAX_PATCHES) -> Pic
     return read_pictures(folder / source, max_patches)[0]
 
 
+def declared_pixels(url: str) -> int:
+    """From the header alone of the image in a `data:` URL, or 0 if it has none that can be read."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return math.prod(Image.open(io.BytesIO(_inline_bytes(url)), formats=_FORMATS).size)
+    except Exception:  # decoding it will say what is wrong
+        return 0
+
+
+def _inline_bytes(url: str) -> bytes:
+    return base64.b64decode(url.partition(";base64,")[2])
+
+
 def _inline_picture(source: str | bytes, max_patches: int) -> Picture:
     try:
-        data = source if isinstance(source, bytes) else base64.b64decode(source.partition(";base64,")[2])
+        data = source if isinstance(source, bytes) else _inline_bytes(source)
         with warnings.catch_warnings(action="ignore"):
             size = _decode(data).size
     except ValueError as problem:

@@ -2,13 +2,30 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from megak3.data.conversation import Call, decoded
+from megak3.data.text_stream import Detokenizer
 from megak3.data.tokenizer import Tokenizer
 
 MARKUP = ("<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>")
 _CHANNELS = {"think": "reasoning", "response": "content"}
+
+Event = tuple[str, Any]
+"""("reasoning", text), ("content", text) or ("call", Call)."""
+
+
+class ReplyReader(Protocol):
+    """Reads a reply while it is being written."""
+
+    @property
+    def thinking(self) -> bool:
+        """Whether the model is in its reasoning."""
+
+    def add(self, token: int) -> list[Event]: ...
+
+    def finish(self) -> list[Event]:
+        """What was held back."""
 
 
 class Reply(NamedTuple):
@@ -22,39 +39,56 @@ def read_reply(ids: Iterable[int], tokenizer: Tokenizer, *, thinking: bool) -> R
     return Reply(*("".join(x for kind, x in events if kind == name) for name in Reply._fields))
 
 
-def stream_reply(ids: Iterable[int], tokenizer: Tokenizer, *, thinking: bool) -> Iterator[tuple[str, Any]]:
-    """("reasoning", text) and ("content", text) as the ids arrive, and ("call", Call) as each one closes."""
-    opens, closes, separates, ends = map(tokenizer.special, MARKUP)
-    element: str | None = "think" if thinking else "response"  # whose body is being written
-    held: list[int] = []
-    opening, attributes = False, dict[str, str]()
-    call: Call | None = None
+def stream_reply(ids: Iterable[int], tokenizer: Tokenizer, *, thinking: bool) -> Iterator[Event]:
+    reader = XtmlReader(tokenizer, thinking=thinking)
     for token in ids:
-        markup = token in (opens, closes, separates, ends)
-        held += [] if markup else [token]
-        if element in _CHANNELS and held:
-            text = tokenizer.decode(held)
-            if markup or not text.endswith("\ufffd"):  # else a character may be unfinished
-                yield _CHANNELS[element], text
-                held = []
-        if not markup:
-            continue
-        text, held = tokenizer.decode(held), []
-        if call and element == "json":
+        yield from reader.add(token)
+    yield from reader.finish()
+
+
+class XtmlReader:
+    """A `ReplyReader`. A call comes as soon as it closes."""
+
+    def __init__(self, tokenizer: Tokenizer, *, thinking: bool) -> None:
+        self._markup = {tokenizer.special(name): name for name in MARKUP}
+        self._text = Detokenizer(tokenizer)
+        self._element: str | None = "think" if thinking else "response"  # whose body is being written
+        self._pieces: list[str] = []  # of a tag, or of a body that is no channel
+        self._opening, self._attributes = False, dict[str, str]()
+        self._call: Call | None = None
+
+    @property
+    def thinking(self) -> bool:
+        return self._element == "think"
+
+    def add(self, token: int) -> list[Event]:
+        if token not in self._markup:
+            return self._written(self._text.add(token))
+        events, name, call = self.finish(), self._markup[token], self._call
+        text, self._pieces = "".join(self._pieces), []
+        if call and self._element == "json":
             call = Call(call.name, value if isinstance(value := decoded(text), dict) else text)
-        elif call and element == "argument" and not isinstance(call.arguments, str):
-            value = text if attributes.get("type", "string") == "string" else decoded(text)
-            call = Call(call.name, {**call.arguments, attributes.get("key", ""): value})
-        element = None
-        if token == separates and opening:
-            element, attributes = text.partition(" ")[0], _attributes(text)
-            call = Call(attributes.get("tool", ""), {}) if element == "call" else call
-        elif token == separates and text == "call" and call:
-            yield "call", call
+        elif call and self._element == "argument" and not isinstance(call.arguments, str):
+            value = text if self._attributes.get("type", "string") == "string" else decoded(text)
+            call = Call(call.name, {**call.arguments, self._attributes.get("key", ""): value})
+        self._element = None
+        if name == "<|sep|>" and self._opening:
+            self._element, self._attributes = text.partition(" ")[0], _attributes(text)
+            call = Call(self._attributes.get("tool", ""), {}) if self._element == "call" else call
+        elif name == "<|sep|>" and text == "call" and call:
+            events.append(("call", call))
             call = None
-        opening = token == opens
-    if element in _CHANNELS and held:
-        yield _CHANNELS[element], tokenizer.decode(held)
+        self._opening, self._call = name == "<|open|>", call
+        return events
+
+    def finish(self) -> list[Event]:
+        return self._written(self._text.flush())
+
+    def _written(self, text: str) -> list[Event]:
+        if self._element in _CHANNELS:
+            return [(_CHANNELS[self._element], text)] if text else []
+        self._pieces.append(text)
+        return []
 
 
 def _attributes(tag: str) -> dict[str, str]:

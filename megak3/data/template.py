@@ -8,14 +8,16 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
 from megak3.data.agreement import warn
 from megak3.data.chat import Encoded, Markup, Segment
 from megak3.data.conversation import Call, Conversation, Message, common_length
-from megak3.data.reply import Reply
+from megak3.data.reply import Reply, ReplyReader
 from megak3.data.sandbox import ANCHOR, BREAK, GENERATION, compile_template
+from megak3.data.template_reply import CallSyntax, TemplateReader, learn_calls
 from megak3.data.tokenizer import HIDDEN, Tokenizer
 from megak3.errors import DataError
 
@@ -102,6 +104,26 @@ class Template:
     def read(self, ids: Sequence[int], *, thinking: bool) -> Reply:
         thought, closed, content = self.tokenizer.decode(ids).rpartition("</think>")
         return Reply(thought.strip().removeprefix("<think>").strip(), content.lstrip() if closed else content)
+
+    def reader(self, prompt: Sequence[Segment], *, tools: bool) -> ReplyReader:
+        if tools and not self._call_syntax:
+            raise DataError(
+                "the chat template does not write a tool call as a name and then a JSON object, "
+                "so the model's calls cannot be read; leave out `tools`"
+            )
+        end = "".join(x.name if isinstance(x, Markup) else str(x) for x, _ in prompt[-4:])
+        return TemplateReader(self.tokenizer, end, self._call_syntax if tools else None)
+
+    @cached_property
+    def _call_syntax(self) -> CallSyntax | None:
+        def written(calls: Sequence[Call]) -> str:
+            function = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
+            tools, question = [{"type": "function", "function": function}], Message("user", ["Hi"])
+            replies = Message("assistant", [ANCHOR]), Message("assistant", tool_calls=calls)
+            plain, text = (self._part(Conversation([question, x], tools), 2, prompt=False) for x in replies)
+            return text[common_length(plain, text) :].partition(self.tokenizer.decode([self.stop]))[0]
+
+        return learn_calls(written)
 
     def _text(self, conversation: Conversation, prompt: bool = False, notes: list[str] | None = None) -> str:
         names = {name: getattr(conversation, name) for name in _SETTINGS[1:-1]}

@@ -77,6 +77,10 @@ class Tokenizer(ABC):
     def decode(self, ids: Iterable[int]) -> str:
         """Special tokens are spelled out. Ids beyond the vocabulary, which a model may have, give nothing."""
 
+    def token_bytes(self, token: int) -> bytes:
+        """What this token adds to a text, which may be part of a character."""
+        return self.decode([token]).encode()
+
     def encode_array(self, text: str) -> np.ndarray:
         return np.array(self.encode(text), np.int32)
 
@@ -163,6 +167,9 @@ class ByteTokenizer(Tokenizer):
     def decode(self, ids: Iterable[int]) -> str:
         return b"".join(self._spellings[n] for n in ids if n < self.vocab_size).decode(errors="replace")
 
+    def token_bytes(self, token: int) -> bytes:
+        return self._spellings[token] if token < self.vocab_size else b""
+
 
 def byte_alphabet() -> list[str]:
     """How a byte-level BPE spells each byte: unprintable ones as characters from 256 on."""
@@ -170,9 +177,11 @@ def byte_alphabet() -> list[str]:
     return [chr(256 + hidden.index(byte) if byte in hidden else byte) for byte in range(256)]
 
 
+_BYTE_OF = {letter: byte for byte, letter in enumerate(byte_alphabet())}
+
+
 def _byte_level_json(specials: Mapping[str, int]) -> bytes:
     """A byte-level BPE with no merges."""
-    vocab = {letter: byte for byte, letter in enumerate(byte_alphabet())}
     stage = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False) | {"special": True}
     spec = {
@@ -182,7 +191,7 @@ def _byte_level_json(specials: Mapping[str, int]) -> bytes:
         "pre_tokenizer": stage,
         "post_processor": None,
         "decoder": stage,
-        "model": {"type": "BPE", "vocab": vocab, "merges": []},
+        "model": {"type": "BPE", "vocab": _BYTE_OF, "merges": []},
     }
     return json.dumps(spec, indent=2).encode()
 
@@ -212,6 +221,19 @@ class JsonTokenizer(Tokenizer):
     def decode(self, ids: Iterable[int]) -> str:
         known = [int(n) for n in ids if n < self.vocab_size]
         return self._backend.decode(known, skip_special_tokens=False).replace(HIDDEN, "")
+
+    def token_bytes(self, token: int) -> bytes:
+        text = self.decode([token] * 2)[len(alone := self.decode([token])) :]  # a first token loses its space
+        if "\ufffd" not in alone:
+            return text.encode()
+        piece = self._pieces[token]
+        if byte := re.fullmatch(r"<0x(\w\w)>", piece):
+            return bytes.fromhex(byte[1])
+        return bytes(map(_BYTE_OF.__getitem__, piece)) if set(piece) <= _BYTE_OF.keys() else text.encode()
+
+    @cached_property
+    def _pieces(self) -> dict[int, str]:
+        return {number: piece for piece, number in self._backend.get_vocab().items()}
 
     def encode_mixed(self, pieces: Sequence[str | int]) -> list[int]:
         # In one call: a special token may swallow spaces, or decide whether the next word gets one.
@@ -306,6 +328,9 @@ class KimiTokenizer(Tokenizer):
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode([int(n) for n in ids if n < self.vocab_size])
+
+    def token_bytes(self, token: int) -> bytes:
+        return self._backend.decode_single_token_bytes(token) if token < self.vocab_size else b""
 
 
 def _kimi_pieces(text: str) -> Iterator[str]:
