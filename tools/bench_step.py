@@ -27,6 +27,7 @@ from torch import Tensor
 from megak3.engine.backprop import Backprop
 from megak3.engine.recipe import Recipe
 from megak3.engine.store import MemoryConfig
+from megak3.kernels.ahead import compiling_only
 from megak3.kernels.packing import Packing
 from megak3.layers import IGNORE, Batch
 from megak3.layers.moe import Router
@@ -71,7 +72,12 @@ def measure(name: str, step: Callable[[], int], clear: Callable[[], None], args:
         torch.cuda.synchronize()
         return time.perf_counter() - start
 
-    first, _ = timed(), timed()
+    start = time.perf_counter()
+    if name.startswith("megak3"):  # as `train` warms up
+        with compiling_only(torch.device("cuda")):
+            step()
+    timed()
+    first, _ = time.perf_counter() - start, timed()
     seconds = statistics.median(timed() for _ in range(args.repeats))
     clear()
     torch.cuda.reset_peak_memory_stats()

@@ -2,6 +2,7 @@
 
 Step 1 would compile one pipeline stage after another, each while the later ones wait for its first message.
 So every rank first runs its own share of a step, on a trainer without peers that it then throws away.
+On a GPU that step only finds out which kernels are needed, and they compile side by side.
 """
 
 import gc
@@ -25,6 +26,7 @@ from megak3.engine.recipe import Recipe
 from megak3.engine.standin import RandomFeed, initialize_alone
 from megak3.engine.trainer import Trainer
 from megak3.errors import ConfigError
+from megak3.kernels.ahead import compiling_only
 from megak3.kernels.packing import Packing
 from megak3.layers.image import CELL, Grid, Window
 from megak3.layers.vision import VisionTower
@@ -61,8 +63,13 @@ def warm_up(recipe: Recipe, mesh: Mesh) -> None:
     recipe = replace(recipe.at(recipe.last_step), feed=RandomFeed, objective=NextToken())
     with _same_random_numbers(mesh.device):
         trainer = Trainer(recipe, _without_peers(mesh))
+        # Code of others may not survive the NaNs that stand for results.
+        custom = any(
+            not type(x).__module__.startswith(("megak3.", "torch.")) for x in trainer.model.modules()
+        )
         try:
-            _exercise(trainer)
+            with nullcontext() if custom else compiling_only(mesh.device):
+                _exercise(trainer)
         except Exception as error:  # a custom layer may need its own feed; a real fault returns in step 1
             logger.warning("Rank %d could not warm up, so step 1 will compile: %s", mesh.rank, repr(error))
     del trainer
@@ -71,7 +78,8 @@ def warm_up(recipe: Recipe, mesh: Mesh) -> None:
         torch.cuda.synchronize(mesh.device)
         torch.cuda.empty_cache()
         if mesh.rank == 0:
-            logger.info("Compiled the kernels in %.0f s", time.perf_counter() - start)
+            how = ", one at a time, since the model has custom layers" * custom
+            logger.info("Compiled the kernels in %.0f s%s", time.perf_counter() - start, how)
 
 
 def _wanted(mesh: Mesh) -> bool:

@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megak3.kernels.ahead import indexing
+
 __all__ = ["drain_rows", "get_rows", "put_rows"]
 
 _TILE = 4096  # elements that a program has in flight
@@ -44,6 +46,7 @@ def _launch(peers: Tensor, slots: int, addresses: Tensor, x: Tensor, index: Tens
     _move[grid](peers, addresses, x, index, count, slots, width, rows, columns, put)
 
 
+@indexing
 @triton.jit(do_not_specialize=["count", "slots"])
 def _move(
     peers, addresses, local, index, count, slots,
@@ -66,6 +69,7 @@ def _move(
                 tl.store(target[:, None] + column, tl.load(source[:, None] + column, mask), mask)
 
 
+@indexing
 @triton.jit
 def _drain(
     peers, wanted, out, RANKS: tl.constexpr, SLOTS: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megak3.kernels._cuda import nvrtc
 from megak3.kernels.activation import Activation
+from megak3.kernels.ahead import left_out
 from megak3.kernels.backend import chip
 from megak3.kernels.grouped_gemm import Epilogue, Job
 
@@ -49,6 +50,8 @@ def launch(
     variant = Variant(job, b_rows_summed, a.dtype, out.dtype, alternate, activation)
 
     device = out.device
+    if left_out(_kernel, variant, device.index):
+        return
     nvrtc.enter_context(device)
     claimed = ends.new_zeros(1)
     problem = struct.pack(  # as Problem in gemm_sm90.cu
@@ -101,6 +104,7 @@ def _name(variant: Variant) -> str:
 
 @functools.cache
 def _kernel(variant: Variant, device: int) -> driver.CUfunction:
+    nvrtc.enter_context(torch.device("cuda", device))
     return nvrtc.load(compile_variant(variant), _name(variant), SHARED_BYTES)
 
 

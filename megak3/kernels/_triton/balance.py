@@ -7,7 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megak3.kernels.ahead import indexing
 
+
+@indexing
 @triton.jit
 def _balance(load, shares, R: tl.constexpr, P: tl.constexpr, R_TILE: tl.constexpr, P_TILE: tl.constexpr):
     ranks, experts = tl.arange(0, R_TILE), tl.arange(0, P_TILE)

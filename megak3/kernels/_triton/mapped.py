@@ -11,10 +11,14 @@ import torch
 import triton
 import triton.language as tl
 
+from megak3.kernels._triton.shared import cdiv
+from megak3.kernels.ahead import indexing
+
 WORDS = 512  # of four bytes, for each program
 _unread = deque()  # pinned tensors, each with the event after its copy: torch does not see a kernel use them
 
 
+@indexing
 @triton.jit(do_not_specialize=["words"])
 def _copy(target, source, words, WORDS: tl.constexpr):
     at = tl.program_id(0) * WORDS + tl.arange(0, WORDS)
@@ -41,13 +45,13 @@ def download(x):
 
 def _in_words(like, **where):
     """Room for `like` in whole words, and a view of it with its type and shape."""
-    words = torch.empty(triton.cdiv(like.nbytes, 4), dtype=torch.int32, **where)
+    words = torch.empty(cdiv(like.nbytes, 4), dtype=torch.int32, **where)
     return words, words.view(like.dtype)[: like.numel()].view(like.shape)
 
 
 def _start(target, source, pinned):
     while _unread and _unread[0][1].query():
         _unread.popleft()
-    _copy[(triton.cdiv(len(pinned), WORDS),)](target, source, len(pinned), WORDS)
+    _copy[(cdiv(len(pinned), WORDS),)](target, source, len(pinned), WORDS)
     _unread.append((pinned, done := torch.cuda.current_stream().record_event()))
     return done

@@ -7,9 +7,13 @@ import torch
 import triton
 import triton.language as tl
 
+from megak3.kernels._triton.shared import cdiv, power_of_2
+from megak3.kernels.ahead import indexing
+
 TILE = 512  # logits per program, which is a single warp: choosing an expert then needs no barrier
 
 
+@indexing
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["counted"])
 def _route_forward(
     logits, bias, ids, chosen, weights, histogram, counted, tokens, scale,
@@ -70,11 +74,11 @@ class Route(torch.autograd.Function):
         ids = logits.new_empty(tokens, top_k, dtype=torch.int32)
         chosen, weights = logits.new_empty(tokens, top_k), logits.new_empty(tokens, top_k)
         ctx.settings = (tokens, scale, experts, top_k, renormalize)
-        block = triton.next_power_of_2(experts)
+        block = power_of_2(experts)
         rows = max(1, TILE // block)
-        _route_forward[(triton.cdiv(tokens, rows),)](
+        _route_forward[(cdiv(tokens, rows),)](
             logits, bias, ids, chosen, weights, histogram, counted, *ctx.settings,
-            None if histogram is None else histogram.shape[1], rows, block, triton.next_power_of_2(top_k),
+            None if histogram is None else histogram.shape[1], rows, block, power_of_2(top_k),
             num_warps=1,
         )  # fmt: skip
         ctx.save_for_backward(ids, chosen)
@@ -85,12 +89,12 @@ class Route(torch.autograd.Function):
     def backward(ctx, _, d_weights):
         tokens, _, experts, top_k, _ = ctx.settings
         d_logits = d_weights.new_zeros(tokens, experts)
-        _route_backward[(triton.cdiv(tokens, 32),)](
+        _route_backward[(cdiv(tokens, 32),)](
             *ctx.saved_tensors,
             d_weights.contiguous(),
             d_logits,
             *ctx.settings,
             32,
-            triton.next_power_of_2(top_k),
+            power_of_2(top_k),
         )
         return d_logits, None, None, None, None, None, None

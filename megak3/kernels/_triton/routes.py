@@ -6,6 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from megak3.kernels.ahead import indexing
+
 PAIRS = 2048  # in a program's tile
 _SIZES = ["longest", "rank_stride", "weights_rank_stride"]  # they change with the micro-batch
 
@@ -26,6 +28,7 @@ def _wanted(
     return real & inside, expert, place
 
 
+@indexing
 @triton.jit(do_not_specialize=_SIZES[:2])
 def _scan(
     ids, position, lists, tokens, shifts, bounds, seen, totals, told, longest, rank_stride,
@@ -53,6 +56,7 @@ def _rows(seen, totals, first, which, token, longest, RANKS: tl.constexpr):
     return tl.where(number >= 0, number + tl.sum(tl.load(totals + earlier, earlier < which, 0)), -1)
 
 
+@indexing
 @triton.jit(do_not_specialize=_SIZES)
 def _place(
     ids, position, weights, lists, tokens, shifts, bounds, firsts, seen, totals,

@@ -4,6 +4,15 @@ import triton
 import triton.language as tl
 
 
+def cdiv(a: int, b: int) -> int:
+    """For the host. Triton's own two go through a wrapper that costs a tenth of a launch."""
+    return -(-a // b)
+
+
+def power_of_2(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
     """Five instructions, where tl.sigmoid's range checks make a dozen."""
