@@ -42,6 +42,25 @@ def attn_res(
 
     sources: each [tokens, width]. The rest: [width]. With one source, query and key_weight get no gradient.
     """
+    return _attn_res(sources, query, key_weight, norm_weight, eps, residual=False)[0]
+
+
+def attn_res_and_residual(
+    sources: Sequence[Tensor], query: Tensor, key_weight: Tensor, norm_weight: Tensor, eps: float
+) -> tuple[Tensor, ...]:
+    """`attn_res`, and the last source again. Backward adds that one's two gradients with no extra pass."""
+    return _attn_res(sources, query, key_weight, norm_weight, eps, residual=True)
+
+
+def _attn_res(
+    sources: Sequence[Tensor],
+    query: Tensor,
+    key_weight: Tensor,
+    norm_weight: Tensor,
+    eps: float,
+    *,
+    residual: bool,
+) -> tuple[Tensor, ...]:
     if not sources or any(
         s.ndim != 2 or (s.shape, s.dtype) != (sources[0].shape, sources[0].dtype) for s in sources
     ):
@@ -54,20 +73,21 @@ def attn_res(
             raise ValueError(
                 f"{name} has shape {tuple(vector.shape)}; expected {tuple(sources[0].shape[1:])}"
             )
+    last = sources[-1:] if residual else ()
     if len(sources) == 1:
-        return rms_norm(sources[0], norm_weight, eps)
+        return rms_norm(sources[0], norm_weight, eps), *last
     too_many = f"more than {MAX_FUSED_SOURCES} sources" if len(sources) > MAX_FUSED_SOURCES else None
     match choose("attn_res", sources[0], triton=too_many):
         case "reference":
-            return attn_res_reference(sources, query, key_weight, norm_weight, eps)
+            return attn_res_reference(sources, query, key_weight, norm_weight, eps), *last
         case "meta":
-            return _cost(sources, [query, key_weight, norm_weight])
+            return _cost(sources, [query, key_weight, norm_weight], last)
     from megak3.kernels._triton.attn_res import AttnRes
 
-    return AttnRes.apply(eps, *(t.contiguous() for t in (query, key_weight, norm_weight, *sources)))
+    return AttnRes.apply(eps, residual, *(t.contiguous() for t in (query, key_weight, norm_weight, *sources)))
 
 
-def _cost(sources: Sequence[Tensor], vectors: Sequence[Tensor]) -> Tensor:
+def _cost(sources: Sequence[Tensor], vectors: Sequence[Tensor], last: Sequence[Tensor]) -> tuple[Tensor, ...]:
     out = sources[0].new_empty(sources[0].shape)
     size, statistics = out.nbytes, out.new_empty(len(out), 2 * len(sources) + 1, dtype=torch.float32)
 
@@ -78,4 +98,4 @@ def _cost(sources: Sequence[Tensor], vectors: Sequence[Tensor]) -> Tensor:
         return Pass(also=report)
 
     passes = touching_each_source(1), touching_each_source(3)
-    return kernel_cost(sources, [out], passes, weights=vectors, saved=[statistics, *sources])[0]
+    return kernel_cost(sources, [out, *last], passes, weights=vectors, saved=[statistics, *sources])

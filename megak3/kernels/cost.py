@@ -51,7 +51,7 @@ class _Kernel(torch.autograd.Function):
         ctx.leaves = [x if "accumulates_in_place" in vars(x) else None for x in inputs]
         ctx.shapes = [(x.shape, x.dtype) for x in inputs]
         ctx.save_for_backward(*saved)
-        _run(passes[0], [*inputs, *outs])
+        _run(passes[0], [*inputs, *(out for out in outs if not any(out is x for x in inputs))])
         return tuple(outs)
 
     @staticmethod

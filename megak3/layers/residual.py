@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from megak3.kernels.attn_res import attn_res
+from megak3.kernels.attn_res import attn_res, attn_res_and_residual
 from megak3.kernels.norm import rms_norm
 from megak3.layers.base import Layer, Unit, rebuildable
 from megak3.layers.batch import Batch
@@ -32,6 +32,13 @@ class Mix(Layer):
         """The mix, normalised with these weights."""
         return rebuildable(partial(self._mix, norm), *sources)
 
+    def with_residual(self, *sources: Tensor) -> tuple[Tensor, ...]:
+        """The last source, for a residual connection, and then the mix."""
+        if not (self.site and self.runs(Mix)):
+            return sources[-1], self(sources)
+        vectors = self.query.view(-1), self.key_norm, self.norm
+        return rebuildable(lambda *x: attn_res_and_residual(x, *vectors, self.eps), *sources)[::-1]
+
     def _mix(self, norm: Tensor, *sources: Tensor) -> Tensor:
         if self.site:
             return attn_res(sources, self.query.view(-1), self.key_norm, norm, self.eps)
@@ -46,18 +53,20 @@ class Sublayer(Unit):
         self.mix, self.body, self.kind, self.opens, self.closes = mix, body, body.kind, opens, closes
 
     def forward(self, sources: Sequence[Tensor], batch: Batch) -> Tensor:
-        return self._add(sources[-1], self.body(self.mix(sources), batch))
+        open_sum, x = self._enter(*sources)
+        return self._add(open_sum, self.body(x, batch))
 
     def phases(self, batch: Batch) -> list[Phase]:
         if (len(body := self.body.phases(batch)) == 1 and isinstance(body[0], Graph)) or not self.runs(
             Sublayer
         ):
             return super().phases(batch)
-        return [
-            Graph(lambda *sources: (sources[-1], self.mix(sources))),
-            Bypass(Chain(body)),
-            Graph(self._add),
-        ]
+        return [Graph(self._enter), Bypass(Chain(body)), Graph(self._add)]
+
+    def _enter(self, *sources: Tensor) -> tuple[Tensor, ...]:
+        if self.opens or not isinstance(self.mix, Mix):
+            return sources[-1], self.mix(sources)
+        return self.mix.with_residual(*sources)
 
     def _add(self, open_sum: Tensor, y: Tensor) -> Tensor:
         return y if self.opens else open_sum + y

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from megak3.kernels.attn_res import accumulate_grad_in_place, attn_res
+from megak3.kernels.attn_res import accumulate_grad_in_place, attn_res, attn_res_and_residual
 from tests.compare import relative_error
 from tests.kernels.paths import compilations, rms
 
@@ -25,6 +25,15 @@ def vectors(path, width):
 def test_matches_the_formula(path, count, tokens, width):
     sources = [path.randn(tokens, width, scale=0.1 + j / 4) for j in range(count)]
     path.check(ours, spelled_out, *vectors(path, width), *sources)
+
+
+@pytest.mark.parametrize("count", [1, 2, 4])
+def test_the_residuals_gradient_joins_the_last_sources(path, count):
+    def both(*inputs):
+        return attn_res_and_residual(inputs[3:], *inputs[:3], EPS)
+
+    sources = [path.randn(5, 48) for _ in range(count)]
+    path.check(both, lambda *inputs: (spelled_out(*inputs), inputs[-1] * 1), *vectors(path, 48), *sources)
 
 
 def test_large_scores_do_not_overflow(path):

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from megak3.kernels._triton.shared import pick
+from megak3.kernels._triton.shared import pick, power_of_2
 from megak3.kernels.backend import chip
 
 SLOTS = 9  # source lists are padded to a multiple of this, the most that K3 has
@@ -33,6 +33,14 @@ def _two_sums(a, b):
 @triton.jit
 def _vector(pointer, columns, mask):
     return tl.load(pointer + columns, mask, other=0).to(tl.float32)
+
+
+@triton.jit
+def _earlier(d_sources, d_last, j, count):
+    pointer = pick(d_sources, j)
+    if j == count - 1:
+        pointer = d_last
+    return pointer
 
 
 @triton.jit(do_not_specialize=["count", "tokens"])
@@ -65,10 +73,10 @@ def _attn_res_forward(
 
 @triton.jit(do_not_specialize=["count", "adding", "tokens"])
 def _attn_res_backward(
-    sources, count, query, key_weight, norm_weight, statistics, d_out, d_sources, adding, d_vectors,
-    tokens, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    sources, count, query, key_weight, norm_weight, statistics, d_out, d_sources, d_last, adding,
+    d_vectors, tokens, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Bit j of `adding` says that d_sources[j] already holds a gradient."""
+    """Bit j of `adding` says that d_sources[j] holds a gradient to add to. The last one's is `d_last`."""
     columns = tl.arange(0, BLOCK)
     mask = columns < WIDTH
     q = _vector(query, columns, mask) * _vector(key_weight, columns, mask)
@@ -84,7 +92,7 @@ def _attn_res_backward(
         for j in range(count):
             s = tl.load(pick(sources, j) + row + columns, mask, other=0)
             if (adding >> j) & 1 == 1:
-                _prefetch(pick(d_sources, j) + row, WIDTH, BLOCK)
+                _prefetch(_earlier(d_sources, d_last, j, count) + row, WIDTH, BLOCK)
             mix += tl.exp(tl.load(saved + 2 * j + 1) - lse) * s.to(tl.float32)
 
         d_mix = dy.to(tl.float32) * _vector(norm_weight, columns, mask)
@@ -97,16 +105,16 @@ def _attn_res_backward(
         # The second reading comes from the cache, newest first.
         for back in range(count):
             j = count - 1 - back
-            d_source = pick(d_sources, j) + row + columns
+            earlier = _earlier(d_sources, d_last, j, count) + row + columns
             source = pick(sources, j) + row + columns
             s = tl.load(source, mask, other=0, eviction_policy="evict_first").to(tl.float32)
-            ds = tl.load(d_source, mask & ((adding >> j) & 1 == 1), other=0, eviction_policy="evict_first")
+            ds = tl.load(earlier, mask & ((adding >> j) & 1 == 1), other=0, eviction_policy="evict_first")
             score, inverse_rms = tl.load(saved + 2 * j + 1), tl.load(saved + 2 * j + 2)
             p = tl.exp(score - lse)
             d_dot = p * (tl.sum(d_mix * s) - mean_dp) * inverse_rms
             dq += d_dot * s
             ds = ds.to(tl.float32) + p * d_mix + d_dot * q - (d_dot * score * inverse_rms / WIDTH) * s
-            tl.store(d_source, ds, mask, eviction_policy="evict_first")
+            tl.store(pick(d_sources, j) + row + columns, ds, mask, eviction_policy="evict_first")
     d_vectors += tl.program_id(0) * 3 * WIDTH + columns
     tl.store(d_vectors, dq * _vector(key_weight, columns, mask), mask)
     tl.store(d_vectors + WIDTH, dq * _vector(query, columns, mask), mask)
@@ -120,18 +128,21 @@ def _padded(tensors):
 def _plan(x, values_per_thread, warps_per_sm):
     """The number of programs, and the launch options."""
     tokens, width = x.shape
-    block = max(16, triton.next_power_of_2(width))
+    block = max(16, power_of_2(width))
     warps = min(16, max(1, block // (32 * values_per_thread)))
     programs = min(tokens, chip(x.device).processors * max(1, warps_per_sm // warps))
     return programs, {"WIDTH": width, "BLOCK": block, "num_warps": warps}
 
 
 class AttnRes(torch.autograd.Function):
+    """With `residual`, it also returns the last source, and adds that one's gradient on the way."""
+
     @staticmethod
-    def forward(ctx, eps, query, key_weight, norm_weight, *sources):
+    def forward(ctx, eps, residual, query, key_weight, norm_weight, *sources):
         ctx.vectors, ctx.eps = (query, key_weight, norm_weight), eps
         # A leaf that is listed twice is added to in place only once.
-        ctx.leaves = {id(s): (j, s) for j, s in enumerate(sources) if "accumulates_in_place" in vars(s)}
+        places = enumerate(sources[:-1] if residual else sources)
+        ctx.leaves = {id(s): (j, s) for j, s in places if "accumulates_in_place" in vars(s)}
         out, count = torch.empty_like(sources[0]), len(sources)
         # Per token: the scores' log-sum-exp, then each source's score and inverse RMS.
         statistics = out.new_empty(len(out), 2 * count + 1, dtype=torch.float32)
@@ -140,10 +151,10 @@ class AttnRes(torch.autograd.Function):
             _padded(sources), count, *ctx.vectors, out, statistics, len(out), eps, **options
         )
         ctx.save_for_backward(statistics, *sources)
-        return out
+        return (out, sources[-1]) if residual else (out,)
 
     @staticmethod
-    def backward(ctx, d_out):
+    def backward(ctx, d_out, d_residual=None):
         statistics, *sources = ctx.saved_tensors
         held = {
             j: leaf.grad
@@ -151,10 +162,13 @@ class AttnRes(torch.autograd.Function):
             if leaf.grad is not None and leaf.grad.is_contiguous()
         }
         d_sources = [held[j] if j in held else torch.empty_like(s) for j, s in enumerate(sources)]
+        adding, d_last = sum(1 << j for j in held), d_sources[-1]
+        if d_residual is not None:
+            adding, d_last = adding | 1 << len(sources) - 1, d_residual.contiguous()
         programs, options = _plan(d_out, **BACKWARD)
         d_vectors = statistics.new_empty(programs, 3, d_out.shape[1])
         _attn_res_backward[(programs,)](
             _padded(sources), len(sources), *ctx.vectors, statistics, d_out.contiguous(),
-            _padded(d_sources), sum(1 << j for j in held), d_vectors, len(d_out), ctx.eps, **options,
+            _padded(d_sources), d_last, adding, d_vectors, len(d_out), ctx.eps, **options,
         )  # fmt: skip
-        return None, *d_vectors.sum(0), *(None if j in held else d for j, d in enumerate(d_sources))
+        return None, None, *d_vectors.sum(0), *(None if j in held else d for j, d in enumerate(d_sources))
