@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -74,7 +75,7 @@ class TrainingWorker(ForwardWorker):
     ) -> None:
         super().__init__(model, objective, batches)
         self.scales, self.zero, self.memory, self.link = scales, zero, memory, link
-        self._policies = memory.policies(model)
+        self._policies, self._dtype = memory.policies(model), model.head.weight.dtype
         self._stage = {unit: stage for stage, units in enumerate(model.stages.units) for unit in units}
         lanes, tokens = lanes or {}, [batch.packing.tokens for batch in batches]
         self._window = Window(self._returning(actions, lanes), memory.offload_window)
@@ -95,7 +96,7 @@ class TrainingWorker(ForwardWorker):
         policy = self._policies[unit]
         closed = sources if self.model.stages.closes[unit - 1] else sources[:-1]
         parks = self._stage[unit] in self.parking.lanes and layer.kind not in EXEMPT
-        stash = Stash(policy, self.model.head.weight.dtype, [*closed, *layer.parameters()], parks=parks)
+        stash = Stash(policy, self._dtype, chain(closed, layer.parameters()), parks=parks)
 
         @contextmanager
         def modes() -> Iterator[None]:

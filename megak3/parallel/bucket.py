@@ -32,6 +32,7 @@ class Bucket:
         self.state: dict[str, Tensor] = {}  # the shards that are saved: "weight", and the optimizer's moments
         self.grad = self.whole_grad = torch.empty(0)  # this rank's shard, and what backward adds to
         self.gathering = Pending()
+        self._grads: tuple[Tensor, dict[nn.Parameter, Tensor]] = self.whole_grad, {}
 
     def new_shard(self, *, on_host: bool) -> Tensor:
         dtype, device = wide(self.values.dtype), self.values.device
@@ -59,6 +60,14 @@ class Bucket:
     def view(self, whole: Tensor, parameter: nn.Parameter) -> Tensor:
         start = self.starts[parameter]
         return whole[start : start + parameter.numel()].view(parameter.shape)
+
+    def grad_of(self, parameter: nn.Parameter) -> Tensor:
+        """Its view of `whole_grad`. Making one costs the host as much as a launch, so it is kept."""
+        if self._grads[0] is not self.whole_grad:
+            self._grads = self.whole_grad, {}
+        if (grad := self._grads[1].get(parameter)) is None:
+            grad = self._grads[1][parameter] = self.view(self.whole_grad, parameter)
+        return grad
 
     def shard(self, whole: Tensor) -> Tensor:
         return whole[self.group.index * self.shard_size : (self.group.index + 1) * self.shard_size]

@@ -104,7 +104,7 @@ class Zero:
     def add_grad(self, parameter: nn.Parameter, add_into: AddInto) -> None:
         unit, bucket = self._home[parameter]
         self._borrow(unit)
-        add_into(bucket.view(bucket.whole_grad, parameter))
+        add_into(bucket.grad_of(parameter))
 
     def finish_unit(self, unit: nn.Module, *, last: bool) -> None:
         """All of the unit's gradients for a micro-batch are in. Start whatever reductions are due."""
@@ -113,7 +113,7 @@ class Zero:
         for bucket in (bucket for bucket in self._of_unit[unit] if bucket.trained):
             # Small parameters get theirs from autograd.
             if grads := {p: p.grad for p in bucket.starts if p.grad is not None}:
-                torch._foreach_add_([bucket.view(bucket.whole_grad, p) for p in grads], list(grads.values()))
+                torch._foreach_add_([bucket.grad_of(p) for p in grads], list(grads.values()))
                 for parameter in grads:
                     parameter.grad = None
             if last and bucket not in rotating:

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from megak3.kernels._triton.shared import sigmoid
+from megak3.kernels._triton.shared import cdiv, sigmoid
 
 ROWS, BLOCK = tl.constexpr(2), tl.constexpr(512)
 
@@ -56,7 +56,7 @@ def _glu(
 
 def _launch(hidden, d_out, result, activation):
     tokens, width = len(hidden), hidden.shape[1] // 2
-    grid = (triton.cdiv(tokens, ROWS.value) * triton.cdiv(width, BLOCK.value),)
+    grid = (cdiv(tokens, ROWS.value) * cdiv(width, BLOCK.value),)
     caps = activation.gate_cap, activation.up_cap
     approximate = hidden.is_cuda and hidden.dtype == torch.bfloat16
     _glu[grid](hidden, hidden.stride(0), d_out, result, tokens, width, *caps, approximate)

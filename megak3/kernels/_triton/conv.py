@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from megak3.kernels._triton.shared import pick, sigmoid
+from megak3.kernels._triton.shared import cdiv, pick, sigmoid
 from megak3.kernels.backend import upload
 
 BLOCK, UNROLL = tl.constexpr(512), tl.constexpr(4)  # channels per program; tokens per step
@@ -141,7 +141,7 @@ def _strips(packing, size):
 
 def _launch(kernel, x, weight, history, strips, parts, *results):
     width = parts[0].shape[1]
-    grid = (len(strips) * len(parts) * triton.cdiv(width, BLOCK.value),)
+    grid = (len(strips) * len(parts) * cdiv(width, BLOCK.value),)
     kernel[grid](x, x.stride(0), weight, history, strips, parts, *results, width)
 
 

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from megak3.kernels._triton.shared import sigmoid
+from megak3.kernels._triton.shared import cdiv, power_of_2, sigmoid
 from megak3.kernels.backend import chip
 
 TILE = 1024  # values that a program takes at a time, unless one row has more
@@ -74,7 +74,7 @@ def _norm_backward(
 
 
 def _tiling(heads, width):
-    block = triton.next_power_of_2(width)
+    block = power_of_2(width)
     warps = min(16, max(TILE, block) // 512)
     return {"HEADS": heads, "WIDTH": width, "ROWS": max(1, TILE // block), "BLOCK": block, "num_warps": warps}
 
@@ -96,7 +96,7 @@ class Norm(torch.autograd.Function):
         ctx.save_for_backward(x, gate)
         out = x.new_empty(x.shape)
         count, tiling = shape[0] * shape[1], _tiling(*shape[1:])
-        grid = (triton.cdiv(count, tiling["ROWS"]),)
+        grid = (cdiv(count, tiling["ROWS"]),)
         _norm_forward[grid](*_strided(x, shape), *_strided(gate, shape), weight, out, count, eps, **tiling)
         return out
 
@@ -105,7 +105,7 @@ class Norm(torch.autograd.Function):
         (x, gate), weight, shape = ctx.saved_tensors, ctx.weight, ctx.shape
         count, tiling = shape[0] * shape[1], _tiling(*shape[1:])
         resident = chip(x.device).processors * WARPS_PER_SM // tiling["num_warps"]
-        programs = min(resident, triton.cdiv(count, tiling["ROWS"]))
+        programs = min(resident, cdiv(count, tiling["ROWS"]))
         dx, d_gate = x.new_empty(x.shape), None if gate is None else gate.new_empty(x.shape)
         d_weights = None if weight is None else x.new_empty(programs, shape[2], dtype=torch.float32)
         _norm_backward[(programs,)](

@@ -6,12 +6,14 @@
 import triton
 import triton.language as tl
 
+from megak3.kernels._triton.shared import cdiv
+
 BLOCK = tl.constexpr(1024)
 
 
 def launch(kernel, *arguments):
     size = arguments[0].numel()
-    kernel[(triton.cdiv(size, BLOCK.value),)](size, *arguments)
+    kernel[(cdiv(size, BLOCK.value),)](size, *arguments)
 
 
 @triton.jit
