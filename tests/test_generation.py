@@ -9,8 +9,7 @@ from megak3 import Layout, OptimizerConfig
 from megak3.engine.launch import join_job
 from megak3.engine.trainer import Trainer
 from megak3.errors import ConfigError
-from megak3.inference.cache import Cache
-from megak3.inference.drafter import Drafter
+from megak3.inference import Engine, Request
 from megak3.kernels.kda import kda
 from megak3.kernels.kda.step import kda_steps
 from megak3.kernels.packing import Packing
@@ -59,8 +58,7 @@ def assert_follows_the_model(model, batch):
 
 
 @pytest.mark.parametrize("config", [MICRO, OTHER_FORMS], ids=["k3", "other forms"])
-def test_cached_generation_equals_the_full_forward_pass(config, monkeypatch):
-    monkeypatch.setattr("megak3.inference.cache.GROWTH", 2)
+def test_cached_generation_equals_the_full_forward_pass(config):
     model, batch = random_model(config), samples()
     generate(model, batch)
     assert [len(sample.tokens) for sample in batch] == [9, 10, 11, 12]
@@ -170,20 +168,44 @@ def test_fused_generation_is_as_close_to_float32_as_the_full_forward_pass(monkey
         assert (cached - exact).abs().mean() < 1.5 * (uncached - exact).abs().mean() < 0.1
 
 
+def drafted_states(model, text, prompt, script):
+    """The draft's states at each depth of each pass, while the model is made to write `text`.
+
+    `script` has the draft's guesses in each pass.
+    """
+    engine, states, depth = Engine(model, cache_tokens=64, draft=len(script[0]), block=4), [], len(script[0])
+    engine.submit(Request(text[:prompt], 32, temperature=0))
+    logits, hot = engine.runner.copy.logits, torch.eye(model.config.vocab_size, dtype=torch.float64)
+    wanted = [text[prompt : prompt + 1]]
+
+    def scripted(hidden):
+        states.append(hidden)
+        return logits(hidden) * 0 + hot[wanted.pop(0)]
+
+    engine.runner.copy.logits = scripted
+    while wanted:
+        engine.step()
+    length, found = prompt + 1, []
+    for guesses in script:
+        wanted += [[token] for token in guesses] + [text[length : length + depth + 1]]
+        length += len(engine.step()[0].tokens)
+        found.append(torch.cat(states[-1 - depth : -1]))
+    return found
+
+
 def test_the_unrolled_draft_is_the_draft_that_generates(monkeypatch):
     monkeypatch.setattr(draft, "QUERIES_AT_ONCE", 4)
-    model, batch, cache = random_model(SMALL), row([5, 14], 0), Cache(torch.device("cpu"))
-    text = batch.tokens[5:]
+    model, batch = random_model(SMALL), row([5, 14], 0)
+    text = batch.tokens[5:].tolist()
     with model.inference():
         sources = model.sources(batch)
         unrolled = draft.unroll(model.head, sources, model.head(sources, batch), batch, 3)
-        sources = model.sources(cache.prefill(prompts := [text[:5].tolist()]))
-        drafter = Drafter(model, prompts, sources, torch.tensor([0]), text[5:6])
-        states = [drafter.hidden, drafter.deepen(text[6:7]), drafter.deepen(text[7:8])]
-        drafter.follow(model.sources(cache.extend(text[None, 5:9])), text[None, 6:10], torch.tensor([1]))
-        states += [drafter.hidden, drafter.deepen(text[8:9])]
-    expected = [x[5 + 4] for x in unrolled] + [x[5 + 6] for x in unrolled[:2]]
-    torch.testing.assert_close(torch.cat(states), torch.stack(expected), rtol=0, atol=1e-10)
+    # The first pass keeps two guesses, and the second none.
+    script = [[*text[6:8], text[8] ^ 1], [text[9] ^ 1, 0, 0], text[10:13]]
+    first, second, third = drafted_states(model, text, 5, script)
+    expected = [x[5 + 4] for x in unrolled] + [unrolled[0][5 + 7]] + [x[5 + 8] for x in unrolled]
+    actual = torch.cat([first, second[:1], third])
+    torch.testing.assert_close(actual, torch.stack(expected), rtol=0, atol=1e-10)
 
 
 def test_the_lk_loss_and_its_gradient_follow_the_definition(monkeypatch):

@@ -15,12 +15,11 @@ from megak3.hf import export_hf, open_weights
 from megak3.hf.config import config_from_hf
 from megak3.hf.names import released_dtype
 from megak3.inference import Sample, Sampling, generate
-from megak3.inference.cache import Cache
-from megak3.inference.drafter import Drafter
 from megak3.kernels.activation import Activation
 from megak3.recipes import load_recipe
 from tests import micro_recipe
 from tests.compare import GOLDEN
+from tests.test_generation import drafted_states
 from tests.test_hf import PACKED, TEXT, config_in, tensors_in, trained_run, variant
 from tests.test_plan import H100, Planner, footprint
 
@@ -132,12 +131,9 @@ def test_the_mtp_layer_drafts_as_vllm_wires_it(tmp_path, length):
         expected.append(norm(x, "shared_head.norm")[0, -1])
         states = torch.cat([states, x[:, -1:]], 1)
 
-    ours, prompts = megak3.load_model(tmp_path / "out", dtype="float64"), ids[:, :length].tolist()
-    with ours.inference():
-        sources = ours.sources(Cache(ids.device).prefill(prompts))
-        drafter = Drafter(ours, prompts, sources, torch.tensor([0]), ids[:, length])
-        actual = [drafter.hidden, *(drafter.deepen(ids[:, length + n]) for n in (1, 2))]
-    torch.testing.assert_close(torch.cat(actual), torch.stack(expected), rtol=0, atol=1e-8)
+    ours, text = megak3.load_model(tmp_path / "out", dtype="float64"), [*ids[0].tolist(), 0, 0, 0, 0]
+    (actual,) = drafted_states(ours, text, length, [text[length + 1 : length + 4]])
+    torch.testing.assert_close(actual, torch.stack(expected), rtol=0, atol=1e-8)
 
     model.save_pretrained(tmp_path / "saved")
     assert not open_weights(tmp_path / "saved").config.mtp

@@ -16,6 +16,7 @@ from megak3.errors import ConfigError
 from megak3.inference import Sample, Sampling, generate
 from megak3.inference.checks import check_generation
 from megak3.inference.scoring import Score, extend_uncached, score
+from megak3.inference.stages import peers
 from megak3.kernels.backend import report_slow_path
 from megak3.model import Model
 from megak3.posttrain import Prompt
@@ -125,26 +126,27 @@ class Scorer:
     def _uncached(self, samples: list[Sample], stop: set[int], sampling: Sampling, busy: Busy) -> None:
         left = samples
         while left := busy(left):
-            extend_uncached(self.model, left, self.seq_len * self.micro_batch, stop, sampling)
+            row_tokens = self.seq_len * self.micro_batch
+            extend_uncached(self.model, left, row_tokens, stop, sampling, self.tokenizer.vocab_size)
             self._progress(len(samples) - len(left), len(samples))
 
     def _cached(self, samples: list[Sample], stop: set[int], sampling: Sampling, busy: Busy) -> None:
-        mesh, groups = self.model.mesh, list(self._groups(samples))
+        mesh, groups, known = self.model.mesh, list(self._groups(samples)), self.tokenizer.vocab_size
         for first in range(0, len(groups), mesh.dp.size):
             together = groups[first : first + mesh.dp.size]
             own = together[mesh.dp.index] if mesh.dp.index < len(together) else []
 
             def all_done(own: list[Sample] = own) -> bool:
                 count = torch.tensor([len(busy(own))], device=mesh.device)
-                mesh.ep.all_reduce(count).wait()
+                peers(mesh).all_reduce(count).wait()
                 return not count.item()
 
-            generate(self.model, own, stop=stop, sampling=sampling, until=all_done)
+            generate(self.model, own, stop=stop, sampling=sampling, until=all_done, vocabulary=known)
             if mesh.world.size > 1:
                 written: list[Any] = [None] * mesh.world.size
                 dist.all_gather_object(written, [sample.tokens for sample in own])
-                for group, texts in zip(together, written, strict=False):
-                    for sample, tokens in zip(group, texts, strict=True):
+                for group, rank in zip(together, mesh.dp.ranks, strict=False):
+                    for sample, tokens in zip(group, written[rank], strict=True):
                         sample.tokens = tokens
             self._progress(first + len(together), len(groups))
 

@@ -17,8 +17,8 @@ from megak3.engine.launch import join_job, pick_device, world_size
 from megak3.engine.load import load_share
 from megak3.engine.recipe import DType
 from megak3.errors import ConfigError
-from megak3.hf import open_weights
-from megak3.hf.side_files import stops_of
+from megak3.hf import Weights, open_weights
+from megak3.hf.side_files import GENERATION, parsed, side_files, stops_of
 from megak3.parallel import Layout
 from megak3.recipes import load_composition
 
@@ -41,8 +41,15 @@ def generate(
     device: Literal["auto", "cpu", "cuda"] = "auto",
     recipe: str | None = None,
     base: Path | None = None,
+    image: tuple[Path, ...] = (),
+    top_k: int = 0,
+    stored_sampling: bool = False,
+    cache_tokens: int | None = None,
+    pp: int = 1,
+    tp: int = 1,
+    cp: int = 1,
 ) -> None:
-    """Print a model's continuation of each prompt. Under torchrun, the ranks divide the experts.
+    """Print a model's continuation of each prompt. Under torchrun, a stage's ranks divide its experts.
 
     Args:
         source: A run directory, a checkpoint or a Hugging Face directory.
@@ -61,14 +68,31 @@ def generate(
         device: Where to run.
         recipe: The recipe that composed the model, if it is not stock K3: FILE.py or FILE.py:FUNCTION.
         base: Where an adapter's base is now, if it has moved.
+        image: With --chat, show these images before each prompt.
+        top_k: Sample from this many of the likeliest tokens. 0 is no limit.
+        stored_sampling: Take the temperature, top-p and top-k from the model's generation_config.json.
+        cache_tokens: The cache's size. Default: room for all continuations, as far as memory allows.
+        pp: Pipeline ranks.
+        tp: Tensor-parallel ranks.
+        cp: Context-parallel ranks, which divide the heads further.
     """
     if not prompt or not (chat or all(prompt)):
         raise ConfigError("give --prompt TEXT, with at least one character")
     if min(max_tokens, samples) < 1 or draft < 0:
         raise ConfigError("--max-tokens and --samples must be at least 1, and --draft at least 0")
-    if effort and not chat:
-        raise ConfigError("--effort needs --chat")
-    sampling, weights = posttrain.Sampling(temperature, top_p), open_weights(source, base=base)
+    if (effort or image) and not chat:
+        raise ConfigError(f"--{'effort' if effort else 'image'} needs --chat")
+    sampling, weights = posttrain.Sampling(temperature, top_p, top_k), open_weights(source, base=base)
+    if stored_sampling:
+        if sampling != posttrain.Sampling(0):
+            raise ConfigError("--stored-sampling replaces --temperature, --top-p and --top-k; leave them out")
+        sampling = _stored_sampling(weights)
+    if image and not weights.config.vision:
+        raise ConfigError(f"--image needs a vision tower, and {source} has none")
+    # Lending an expert's weights would cost far more than the few rows of a decoding pass.
+    layout = Layout(pp=pp, tp=tp, cp=cp, ep=max(1, world_size() // max(1, pp)), dispatch="all-to-all")
+    if problems := layout.problems(world_size()):
+        raise ConfigError("; ".join(problems).replace("layout.", "--"))
     if not (spec := tokenizer or weights.tokenizer_dir):
         raise ConfigError(f"{source} has no tokenizer; name one with --tokenizer")
     if draft and not weights.config.mtp:
@@ -78,16 +102,29 @@ def generate(
         weights.drop_mtp()
     vocabulary = load_tokenizer(spec)
     texts = [os.fsencode(text).decode(errors="replace") for text in prompt for _ in range(samples)]
-    asked = [posttrain.Prompt([{"role": "user", "content": x}] if chat else x, effort=effort) for x in texts]
-    batch = [posttrain.Sample(x.encode(vocabulary), max_tokens, draw(seed, n)) for n, x in enumerate(asked)]
+    shown = [str(path) for path in image]
+    turns = [[{"role": "user", "content": x, "images": shown}] if chat else x for x in texts]
+    asked, batch = [posttrain.Prompt(x, effort=effort) for x in turns], []
+    for number, question in enumerate(asked):
+        if number % samples == 0:
+            ids, images = question.with_images(vocabulary)
+        batch.append(posttrain.Sample(ids, max_tokens, draw(seed, number), images=images))
     stop = {asked[0].stop(vocabulary), *stops_of(weights)}
 
     dtype = dtype or ("bfloat16" if pick_device(device).type == "cuda" else "float32")
-    with join_job(Layout(ep=world_size()), device) as mesh:
+    with join_job(layout, device) as mesh:
         model = load_share(weights, mesh, getattr(torch, dtype), block, adapt)
         started = time.perf_counter()
-        own = batch if mesh.rank == 0 else []
-        acceptance = posttrain.generate(model, own, stop=stop, sampling=sampling, draft=draft)
+        own = batch if mesh.dp.index == 0 else []
+        acceptance = posttrain.generate(
+            model,
+            own,
+            stop=stop,
+            sampling=sampling,
+            draft=draft,
+            vocabulary=vocabulary.vocab_size,
+            cache_tokens=cache_tokens,
+        )
         seconds = time.perf_counter() - started
     if mesh.rank:
         return
@@ -101,3 +138,15 @@ def generate(
     count = sum(len(sample.tokens) for sample in batch)
     drafts = f"; {acceptance.rate:.1%} of {acceptance.drafted:,} draft tokens accepted" if draft else ""
     print(f"{count:,} tokens in {seconds:.2f} s{drafts}", file=sys.stderr)
+
+
+def _stored_sampling(weights: Weights) -> posttrain.Sampling:
+    stored, names = parsed(side_files(weights.files_dir), GENERATION), ("temperature", "top_p", "top_k")
+    given = {name: stored[name] for name in names if stored.get(name) is not None}
+    if not (given or "do_sample" in stored):
+        raise ConfigError(f"the model has no {GENERATION} that says how to sample; give --temperature")
+    if any(type(x) not in ((int,) if name == "top_k" else (int, float)) for name, x in given.items()):
+        raise ConfigError(f"the model's {GENERATION} has {given}, which must be numbers; repair it")
+    if stored.get("top_k") == -1:  # vLLM's word for no limit
+        del given["top_k"]
+    return posttrain.Sampling(0) if stored.get("do_sample") is False else posttrain.Sampling(**given)

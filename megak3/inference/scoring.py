@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from megak3.engine.forward import forward_pass
-from megak3.inference.generation import Sample, Sampling, next_tokens
+from megak3.inference.generation import Sample
+from megak3.inference.sampling import TOKEN, Sampling, pick, uniforms
 from megak3.kernels.backend import upload
 from megak3.kernels.linear import linear
 from megak3.kernels.packing import Packing
@@ -50,13 +51,19 @@ def score(
 
 
 def extend_uncached(
-    model: Model, samples: Sequence[Sample], row_tokens: int, stop: Collection[int], sampling: Sampling
+    model: Model,
+    samples: Sequence[Sample],
+    row_tokens: int,
+    stop: Collection[int],
+    sampling: Sampling,
+    vocabulary: int | None = None,
 ) -> None:
     """Add to each sample the token that `generate` would, by a pass over its whole text."""
 
     def read(logits: Tensor, places: Tensor) -> Tensor:
-        p = sampling.probabilities(logits)
-        tokens = next_tokens([samples[n] for n in places.tolist()], p)[:, None]
+        p, own = sampling.probabilities(logits[:, :vocabulary]), [samples[n] for n in places.tolist()]
+        chances = torch.from_numpy(uniforms([(x.key, len(x.tokens)) for x in own], TOKEN, 1)[:, 0])
+        tokens = pick(p, upload(chances, p.device))[:, None]
         return torch.cat([tokens.double(), p.gather(1, tokens).log().double()], dim=1)
 
     texts = [(*sample.prompt, *sample.tokens) for sample in samples]

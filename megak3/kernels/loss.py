@@ -14,16 +14,20 @@ from megak3.kernels.weight import operand, weight_grad
 __all__ = ["cross_entropy_sum", "logit_statistics"]
 
 CHUNK_LOGITS = 2**27
+UNKNOWN = -3e4  # a logit with no probability; finite, since a rank's whole slice may have it
 MIN_CHUNK_TOKENS = 2048  # with fewer, adding to the weight's gradient is bound by memory traffic
 
 
-def logit_statistics(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def logit_statistics(
+    hidden: Tensor, weight: Tensor, targets: Tensor, *, known: int | None = None
+) -> tuple[Tensor, Tensor]:
     """Each token's log-sum-exp and target logit, of `hidden @ weight.T`. Backward recomputes the logits.
 
     hidden: [tokens, width]. weight: [vocabulary, width]. A target outside the vocabulary has a logit of 0.
+    With `known`, the vocabulary's later rows get no probability.
     """
     _check(hidden, weight, targets)
-    return _LogitStatistics.apply(hidden, weight, targets.contiguous())
+    return _LogitStatistics.apply(hidden, weight, targets.contiguous(), known)
 
 
 def cross_entropy_sum(
@@ -48,22 +52,24 @@ def cross_entropy_sum(
 
 class _LogitStatistics(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, known: int | None
+    ) -> tuple[Tensor, Tensor]:
         lse, picked = (hidden.new_empty(len(hidden), dtype=wide(hidden.dtype)) for _ in range(2))
-        for rows, logits in _logit_chunks(hidden, operand(weight)):
+        for rows, logits in _logit_chunks(hidden, operand(weight), known):
             _softmax(logits, rows, targets, lse, picked)
-        ctx.weight = weight
+        ctx.weight, ctx.known = weight, known
         ctx.save_for_backward(hidden, targets, lse)
         return lse, picked
 
     @staticmethod
-    def backward(ctx: Any, d_lse: Tensor, d_picked: Tensor) -> tuple[Tensor, Tensor | None, None]:
+    def backward(ctx: Any, d_lse: Tensor, d_picked: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         (hidden, targets, lse), weight = ctx.saved_tensors, ctx.weight
         d_lse, d_picked, d_hidden = d_lse.contiguous(), d_picked.contiguous(), hidden.new_empty(hidden.shape)
 
         def run(buffer: Tensor | None) -> None:
             matrix = operand(weight)
-            for rows, logits in _logit_chunks(hidden, matrix):
+            for rows, logits in _logit_chunks(hidden, matrix, ctx.known):
                 _softmax(logits, rows, targets, lse, None, d_lse, d_picked)
                 torch.mm(logits, matrix, out=d_hidden[rows])
                 if buffer is not None:
@@ -71,7 +77,7 @@ class _LogitStatistics(torch.autograd.Function):
 
         if not weight.requires_grad:
             run(None)
-        return d_hidden, weight_grad(weight, run, now=True), None
+        return d_hidden, weight_grad(weight, run, now=True), None, None
 
 
 class _CrossEntropySum(torch.autograd.Function):
@@ -111,13 +117,16 @@ def _inside(targets: Tensor, vocabulary: int) -> Tensor:
     return (targets >= 0) & (targets < vocabulary)
 
 
-def _logit_chunks(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
+def _logit_chunks(hidden: Tensor, weight: Tensor, known: int | None = None) -> Iterator[tuple[slice, Tensor]]:
     """Each chunk overwrites the one before."""
     size = max(MIN_CHUNK_TOKENS, CHUNK_LOGITS // len(weight))
     buffer = hidden.new_empty(min(size, len(hidden)), len(weight))
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
-        yield rows, torch.mm(hidden[rows], weight.T, out=buffer[: len(hidden) - start])
+        logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(hidden) - start])
+        if known is not None and known < len(weight):
+            logits[:, max(0, known) :] = UNKNOWN
+        yield rows, logits
 
 
 def _softmax(

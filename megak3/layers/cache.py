@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from megak3.kernels.paged import Paged
+
 Step = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
 
 
@@ -25,17 +27,27 @@ class CacheSpec:
     """Of a fixed size: a recurrent state, or a convolution's last inputs."""
     per_token: Mapping[str, Cached] = field(default_factory=dict)
     """Growing with the text: keys and values, or their latents."""
+    per_draft: Mapping[str, Cached] = field(default_factory=dict)
+    """For each token of the last tentative pass: what a layer needs to `replay` it."""
 
 
 class LayerCache(Protocol):
-    """One mixer's cache during one pass, which must update each declared tensor once.
+    """One mixer's cache during one pass, which must update each per-token and per-sequence tensor once.
 
-    In a prefill, each document of `batch.packing` starts a sequence. Any other pass decodes: it brings the
-    same `count` of new tokens for each sequence, one sequence after another.
+    In a prefill, each document of `batch.packing` starts a sequence. Any other pass continues its sequences,
+    each by `count` tokens, one sequence after another. Under tp and cp, the cache sees the whole row.
     """
 
     @property
     def prefill(self) -> bool: ...
+
+    @property
+    def count(self) -> int:
+        """Each sequence's new tokens. It is 0 if they differ, in a prefill or for a `ragged` mixer."""
+
+    @property
+    def tentative(self) -> bool:
+        """The pass checks a draft, so each sequence may keep only its first few new tokens."""
 
     @property
     def positions(self) -> Tensor:
@@ -45,17 +57,35 @@ class LayerCache(Protocol):
         """Store this pass's [tokens, ...] of a per-token tensor."""
 
     def read(self, name: str) -> tuple[Tensor, Tensor]:
-        """When decoding, after `append`: [sequences, longest, ...], and the rows that each new token may
-        attend to, as a mask [sequences, count, longest]."""
+        """When continuing, after `append`: a copy [sequences, longest, ...], and the rows that each new token
+        may attend to, as a mask [sequences, count, longest]."""
+
+    def pages(self, name: str) -> Paged:
+        """`read` without the copy, for a kernel that follows page tables."""
 
     def start(self, name: str, state: Tensor) -> None:
         """In a prefill: store a per-sequence tensor [sequences, ...] as each document leaves it."""
 
     def advance(self, name: str, step: Step) -> Tensor:
-        """When decoding: `output, state = step(state, None)`, which must not change its input in place.
+        """When continuing: `output, state = step(state, None)`, which must not change its input in place.
 
-        If speculation rejects tokens, the cache calls `step(the same state, counts)` and keeps only its
+        After a tentative pass, the cache calls `step(the same state, counts)` and keeps only its
         state, which must be that after each sequence's first `counts` [sequences] new tokens.
+        """
+
+    def in_place(self, name: str) -> tuple[Tensor, Tensor]:
+        """`advance` without the copies: the pool [pages, ...] to update, and each sequence's page in it.
+
+        A tentative pass must leave its own tokens out of the state, and `defer` them.
+        """
+
+    def defer(self, name: str, rows: Tensor) -> None:
+        """In a tentative pass: store this pass's [tokens, ...] of a per-draft tensor."""
+
+    def replay(self, name: str) -> tuple[Tensor, Tensor] | None:
+        """What was deferred [sequences, window, ...], and how many of those rows each sequence has kept.
+
+        They come before this pass's tokens. None if the engine does not draft, or in a prefill.
         """
 
 

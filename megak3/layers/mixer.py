@@ -7,12 +7,14 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from megak3.kernels.backend import upload
 from megak3.kernels.conv import short_conv
 from megak3.kernels.packing import Packing
 from megak3.layers.base import Layer, rebuildable
 from megak3.layers.batch import Batch
 from megak3.layers.cache import CacheSpec, LayerCache
 from megak3.parallel import Group
+from megak3.parallel.collectives import all_gather, own_share
 from megak3.parallel.context import convolution_halo, own_piece
 
 Forward = TypeVar("Forward", bound=Callable[[Any, Tensor, Batch], Tensor])
@@ -20,6 +22,9 @@ Forward = TypeVar("Forward", bound=Callable[[Any, Tensor, Batch], Tensor])
 
 class Mixer(Layer):
     """One `forward` serves training and generation. Only its core, where tokens meet, reads the KV cache."""
+
+    ragged = False
+    """It can continue sequences by different counts of tokens in one pass. Subclasses do not inherit this."""
 
     def cache_spec(self) -> CacheSpec | None:
         """What `batch.cache_of(self)` holds. Without it the layer trains, but does not generate."""
@@ -48,22 +53,40 @@ def convolve(
     def run(x: Tensor, packing: Packing, history: Tensor | None = None) -> tuple[Tensor, ...]:
         return short_conv(x, taps.flatten(1), packing, splits=splits, history=history)
 
-    if cache is None or cache.prefill:
-        if cache:
-            at = row.offsets[1:, None] + torch.arange(-reach, 0, device=x.device)
-            cache.start("tail", x[at.clamp_min(0)].where((at >= row.offsets[:-1, None])[..., None], 0))
+    if cache is None:
         piece, halo = own_piece(row, group), convolution_halo(x, reach, row, group)
         return rebuildable(lambda x: run(x, piece, halo), x)
 
-    def slide(tail: Tensor, counts: Tensor | None) -> tuple[Tensor, Tensor]:
-        window = torch.cat([tail, x.unflatten(0, (len(tail), -1))], dim=1)
-        if counts is None:
-            return window, window[:, window.shape[1] - reach :]
-        at = counts[:, None] + torch.arange(reach, device=x.device)
-        return window, window.take_along_dim(at[..., None], dim=1)
+    x = all_gather(x, group)
+    if cache.prefill:
+        at = row.offsets[1:, None] + torch.arange(-reach, 0, device=x.device)
+        cache.start("tail", x[at.clamp_min(0)].where((at >= row.offsets[:-1, None])[..., None], 0))
+        return tuple(own_share(t, group) for t in run(x, row))
 
-    # Each sequence brings its tail along, so the windows can be convolved as one document.
-    window = cache.advance("tail", slide)
-    rows = window.flatten(0, 1)
-    outputs = run(rows, row.derived(("windows", reach), lambda: Packing([len(rows)], x.device)))
-    return tuple(t.unflatten(0, window.shape[:2])[:, reach:].flatten(0, 1) for t in outputs)
+    # Each sequence brings its tail along, so that all can be convolved as one document.
+    joined, tails, places = row.derived(("windows", reach), lambda: _windows(row, reach))
+
+    def slide(tail: Tensor, counts: Tensor | None) -> tuple[Tensor, Tensor]:
+        if cache.count:
+            rows = torch.cat([tail, x.unflatten(0, (len(tail), -1))], dim=1)
+            if counts is None:
+                return rows.flatten(0, 1), rows[:, cache.count :]
+            rows = rows.flatten(0, 1)
+        else:
+            rows = x.new_empty(joined.tokens, x.shape[1])
+            rows[tails], rows[places] = tail, x
+        return rows, rows[tails + (row.offsets.diff() if counts is None else counts)[:, None]]
+
+    outputs = run(cache.advance("tail", slide), joined)
+    if cache.count:  # views, where each sequence has one token
+        outputs = tuple(t.unflatten(0, (len(tails), -1))[:, reach:].flatten(0, 1) for t in outputs)
+    return tuple(own_share(t if cache.count else t[places], group) for t in outputs)
+
+
+def _windows(row: Packing, reach: int) -> tuple[Packing, Tensor, Tensor]:
+    """The row with `reach` more places before each document; those places; and its own tokens' places."""
+    shifts = reach * torch.arange(len(row.lengths))
+    tails = (torch.tensor(row.bounds[:-1]) + shifts)[:, None] + torch.arange(reach)
+    places = torch.arange(row.tokens) + (shifts + reach).repeat_interleave(torch.tensor(row.lengths))
+    joined = Packing([row.tokens + tails.numel()], row.device)
+    return joined, upload(tails, row.device), upload(places, row.device)

@@ -3,12 +3,13 @@
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megak3.kernels.attention import mla_attention
 from megak3.kernels.linear import linear, linears
 from megak3.kernels.norm import rms_norm, sigmoid_gate
+from megak3.kernels.packing import Packing
+from megak3.kernels.paged import paged_attention
 from megak3.kernels.weight import operand
 from megak3.layers.base import Size, rebuildable
 from megak3.layers.batch import Batch
@@ -34,6 +35,7 @@ class GatedMLA(Mixer):
     """Ranks gather the small latents and attend over the whole row, each with 1 / (cp × tp) of the heads."""
 
     kind = "mla"
+    ragged = True
 
     def __init__(self, config: MLAConfig, scope: Scope) -> None:
         super().__init__()
@@ -108,23 +110,20 @@ class GatedMLA(Mixer):
         if cache := batch.cache_of(self):
             cache.append("latents", torch.cat([latent, shared_key], dim=1))
             if not cache.prefill:
-                return self._absorbed_attention(q, cache)
+                return self._absorbed_attention(q, batch.packing, cache)
         kv, wide_output = rebuildable(self.up_keys_and_values, latent), self.config.wide_output and not cache
         o, peak = mla_attention(q, kv, shared_key, batch.packing, wide_output=wide_output)
         if self.training and not batch.replay:
             self.peak = peak if self.peak is None else torch.maximum(self.peak, peak)
         return o
 
-    def _absorbed_attention(self, q: Tensor, cache: LayerCache) -> Tensor:
+    def _absorbed_attention(self, q: Tensor, row: Packing, cache: LayerCache) -> Tensor:
         """All heads attend to the latents themselves: the up-projection moves to the query and the output."""
-        config, (past, visible) = self.config, cache.read("latents")
-        up = operand(self.kv_up).unflatten(0, (self.heads, -1))
+        config, up = self.config, operand(self.kv_up).unflatten(0, (self.heads, -1))
         key_up, value_up = up.split([config.key_dim, config.value_dim], dim=1)
         absorbed = torch.einsum("thk,hkr->thr", q[..., : config.key_dim], key_up)
-        queries = torch.cat([absorbed, q[..., config.key_dim :]], dim=2).view(len(past), 1, -1, past.shape[2])
-        past, mask = past[:, None], visible.repeat_interleave(self.heads, dim=1)[:, None]
-        mixed = F.scaled_dot_product_attention(queries, past, past, mask, scale=q.shape[2] ** -0.5)
-        mixed = mixed.reshape(len(q), self.heads, -1)[..., : config.kv_rank]
+        queries = torch.cat([absorbed, q[..., config.key_dim :]], dim=2)
+        mixed = paged_attention(queries, cache.pages("latents"), row, config.kv_rank, q.shape[2] ** -0.5)
         return torch.einsum("thr,hvr->thv", mixed, value_up)
 
     def output(self, o: Tensor, x: Tensor) -> Tensor:

@@ -80,7 +80,8 @@ class Head(Unit):
         self.mix, self.mesh, tp = mix, scope.mesh, scope.mesh.tp
         self.first = tp.index * scope.share("vocab_size", vocab_size, tp)
         self.weight = scope.matrix("lm_head", (vocab_size, scope.hidden_size), split=tp, rule="adamw")
-        self.mtp = mtp
+        self.mtp, self.known = mtp, vocab_size
+        """`log_probs` gives all probability to the first `known` ids. RL samples only those with text."""
 
     def forward(self, sources: Sequence[Tensor], batch: Batch) -> Tensor:
         return self.mix(sources)
@@ -89,7 +90,8 @@ class Head(Unit):
         """For this rank's tokens, given the whole row's `targets`; 0 where those are IGNORE."""
         mesh = self.mesh
         local = own_share(targets, mesh.cp) - self.first
-        statistics = torch.stack(logit_statistics(all_gather(hidden, mesh.tp), self.weight, local), dim=1)
+        whole, known = all_gather(hidden, mesh.tp), self.known - self.first
+        statistics = torch.stack(logit_statistics(whole, self.weight, local, known=known), dim=1)
         normaliser, target = all_to_all(statistics, mesh.tp).unflatten(0, (mesh.tp.size, -1)).unbind(2)
         log_probs = target.sum(0) - normaliser.logsumexp(0)
         return log_probs.where(own_share(targets, mesh.sequence) != IGNORE, 0)

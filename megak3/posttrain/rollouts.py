@@ -20,6 +20,7 @@ from megak3.engine.load import load_share
 from megak3.engine.recipe import Recipe
 from megak3.errors import CheckpointError, ConfigError, TrainingError
 from megak3.hf import open_weights
+from megak3.hf.side_files import side_files, stops_in
 from megak3.inference.checks import check_generation
 from megak3.inference.generation import Sample, generate
 from megak3.kernels.backend import upload
@@ -51,6 +52,9 @@ def _adapt(first: Adapt | None, model: Model) -> None:
     """Parts that get no gradient here must not wither under weight decay."""
     if first:
         first(model)
+    layout = model.mesh.layout
+    if split := [f"layout.{axis}={n}" for axis in ("pp", "tp", "cp") if (n := getattr(layout, axis)) > 1]:
+        raise ConfigError(f"RL runs under data and expert parallelism only, not {', '.join(split)}")
     check_generation(model)
     model.freeze(p for idle in (model.head.mtp, model.vision) if idle for p in idle.parameters())
 
@@ -98,6 +102,11 @@ class Rollouts:
                 f"data.global_batch={recipe.data.global_batch} must be a multiple of the task's "
                 f"samples={task.samples}"
             )
+        if task.cache_tokens is not None and task.cache_tokens < recipe.data.seq_len:
+            raise ConfigError(
+                f"the task's cache_tokens={task.cache_tokens} must be at least "
+                f"data.seq_len={recipe.data.seq_len}"
+            )
         if recipe.curriculum or recipe.data.train:
             raise ConfigError("a task brings its own prompts; leave out data.train and the curriculum")
         stored = recipe.tokenizer_dir or (recipe.init_from and open_weights(recipe.init_from).tokenizer_dir)
@@ -110,8 +119,12 @@ class Rollouts:
             self.stop.add(prompt.stop(self.tokenizer))
             ids = self._encode(prompt)
             digest = zlib.crc32(repr(ids).encode(), digest)
+        self._own_stop = set(self.stop)
+        self.stop |= {*([] if task.tokenizer else stops_in(side_files(Path(spec))))}
         self.identity = {"task.prompts (checksum)": digest, "task.samples": task.samples}
         self.teachers = {path: self._teacher(path) for path in task.teachers.values()}
+        for each in (model, *self.teachers.values()):  # so that their log-probabilities are the sampler's
+            each.head.known = self.tokenizer.vocab_size
         self.pool: list[_Group] = []
         self.begun = 0
 
@@ -136,13 +149,16 @@ class Rollouts:
 
     def state(self) -> dict[str, Any]:
         pool = [[group.number, group.progress()] for group in self.pool]
-        return json.loads(json.dumps({"version": _VERSION, "begun": self.begun, "pool": pool}))
+        state = {"version": _VERSION, "begun": self.begun, "pool": pool, "stop": sorted(self.stop)}
+        return json.loads(json.dumps(state))
 
     def restore(self, state: dict[str, Any]) -> None:
         if not state or state.get("version") != _VERSION:
             raise CheckpointError(
                 "the checkpoint holds no rollouts that this megak3 can resume; use --init-from"
             )
+        # A checkpoint's files may name more stop ids than those that the run began with.
+        self.stop = set(state.get("stop", self._own_stop))
         self.begun, self.pool = state["begun"], [self._group(number) for number, _ in state["pool"]]
         for group, (_, progress) in zip(self.pool, state["pool"], strict=True):
             group.take(progress)
@@ -197,7 +213,9 @@ class Rollouts:
                 self.dp.all_reduce(count := upload(count, device)).wait()
             return len(groups) - len(busy) + int(count) >= wanted
 
-        generate(self.model, [s for group in own for s in group.samples], stop=self.stop, until=enough)
+        samples, known = [s for group in own for s in group.samples], self.tokenizer.vocab_size
+        room = self.task.cache_tokens
+        generate(self.model, samples, stop=self.stop, until=enough, vocabulary=known, cache_tokens=room)
         for group in done():
             group.rewards = [self._reward(group.prompt, sample) for sample in group.samples]
         for rank, theirs in enumerate(_gather([group.progress() for group in own], self.dp, device)):

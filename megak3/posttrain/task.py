@@ -7,11 +7,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from megak3.data import Tokenizer, chat
 from megak3.data.agreement import warn
 from megak3.data.chat_format import chat_format
 from megak3.data.conversation import prompt_of
+from megak3.data.pictures import Picture, patches
 from megak3.errors import ConfigError
+from megak3.layers.image import Grid, Image, Window, in_cells
 
 _warn_once = cache(warn)
 
@@ -29,8 +33,15 @@ class Prompt:
     """The usual length of a response, in tokens."""
 
     def encode(self, tokenizer: Tokenizer) -> list[int]:
+        ids, images = self.with_images(tokenizer)
+        if images:
+            raise ConfigError("RL and benchmarks take text only; leave the images out of the prompt")
+        return ids
+
+    def with_images(self, tokenizer: Tokenizer) -> tuple[list[int], list[Image]]:
+        """Its token ids, and the images that stand in for the placeholders among them."""
         if isinstance(self.text, str):
-            return tokenizer.encode(self.text)
+            return tokenizer.encode(self.text), []
         form = chat_format(tokenizer)
         # K3 does not think without an effort. Any other template keeps its default, as in `prepare`.
         thinking = bool(self.effort) or (False if isinstance(form, chat.Xtml) else None)
@@ -38,9 +49,7 @@ class Prompt:
         ids, _, pictures = form.encode(form.render(conversation, notes, prompt=True))
         for note in notes:
             _warn_once(f"in a prompt: {note}")
-        if pictures:
-            raise ConfigError("generation takes text only; leave the images out of the prompt")
-        return ids
+        return ids, [_image(picture, start) for start, picture in pictures]
 
     def read(self, response: Sequence[int], tokenizer: Tokenizer) -> chat.Reply:
         if isinstance(self.text, str):
@@ -49,6 +58,12 @@ class Prompt:
 
     def stop(self, tokenizer: Tokenizer) -> int:
         return tokenizer.eos_id if isinstance(self.text, str) else chat_format(tokenizer).stop
+
+
+def _image(picture: Picture, start: int) -> Image:
+    pixels = patches(picture.frames, picture.size)
+    grid = Grid(*pixels.shape[:3])
+    return Image(in_cells(torch.from_numpy(pixels), grid), Window(grid, range(grid.cells)), start)
 
 
 @dataclass(frozen=True)
@@ -69,6 +84,8 @@ class Task:
     """Stored models, by domain or by (domain, effort). If there are any, rewards are only logged."""
     tokenizer: str | None = None
     """None takes the one stored with the recipe's `init_from`."""
+    cache_tokens: int | None = None
+    """The size of the sampler's cache. None makes room for all rollouts, as far as free memory allows."""
 
     def __post_init__(self) -> None:
         if not self.prompts:

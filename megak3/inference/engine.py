@@ -1,0 +1,230 @@
+"""The generation engine: continuous batching over a paged prefix cache, on a model's own weights."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import TypeVar
+
+import torch
+
+from megak3.errors import ConfigError
+from megak3.inference.checks import check_caches, check_generation, check_request, is_ragged, why_not_graphs
+from megak3.inference.graphs import Graphs
+from megak3.inference.pool import GRAIN, Geometry, Pool
+from megak3.inference.prefixes import PrefixCache, Text
+from megak3.inference.request import Output, Request
+from megak3.inference.runner import Runner, Sampled
+from megak3.inference.scheduler import Job, Piece, Scheduler
+from megak3.inference.stages import ModelCopy, geometry_of, largest, peers
+from megak3.kernels.backend import report_slow_path
+from megak3.model import Model
+
+GPU_SHARE = 0.7  # of the free memory, for a cache of no stated size; passes and logits need the rest
+CPU_BYTES = 2**30
+
+T = TypeVar("T")
+
+
+@dataclass
+class Acceptance:
+    """How many draft tokens were offered to the model, and how many of them it took."""
+
+    drafted: int = 0
+    accepted: int = 0
+
+    @property
+    def rate(self) -> float:
+        return self.accepted / max(1, self.drafted)
+
+
+class Engine:
+    """Only `check` may be called from another thread than the one that steps.
+
+    All ranks of one model copy make the same calls, and get the same outputs. Copies that share experts
+    have their own requests, but are built together and `step` together, whether they are busy or not.
+
+    Args:
+        model: It is read in place. Call `invalidate` whenever its weights change.
+        cache_tokens: Room for one text of this length, or for several shorter ones and their states.
+        cache_bytes: On each rank. With neither, most of a GPU's free memory, or 1 GiB on the CPU.
+        host_tokens: Room in host memory for evicted prefixes, which is taken as they come.
+        host_bytes: The same, in bytes on each rank.
+        vocabulary: How many ids have text. The others are never sampled, and get no probability.
+        max_length: The most tokens in a prompt and its continuation, if fewer than the cache has room for.
+        draft: The MTP layer proposes this many tokens at a time, which leaves the distribution as it is.
+        block: Tokens between the hashes of a text, where its state is saved.
+        piece: The most tokens that one step prefills.
+        batch: The most sequences in one decoding pass. A step takes as many passes as it needs.
+        eager_prefill: Each step prefills all that has room, piece by piece, and decoding waits for that.
+        graphs: On a GPU, decode in CUDA graphs.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        cache_tokens: int | None = None,
+        cache_bytes: int | None = None,
+        host_tokens: int = 0,
+        host_bytes: int = 0,
+        vocabulary: int | None = None,
+        max_length: int | None = None,
+        draft: int = 0,
+        block: int = 512,
+        piece: int = 8192,
+        batch: int = 256,
+        eager_prefill: bool = False,
+        graphs: bool = True,
+    ) -> None:
+        sizes = {"cache_tokens": cache_tokens, "cache_bytes": cache_bytes, "vocabulary": vocabulary}
+        for name, size in (
+            sizes | {"max_length": max_length, "block": block, "piece": piece, "batch": batch}
+        ).items():
+            if size is not None and size < 1:
+                raise ConfigError(f"{name}={size} must be at least 1")
+        if (cache_tokens and cache_bytes) or (host_tokens and host_bytes) or min(host_tokens, host_bytes) < 0:
+            raise ConfigError("give the size of each cache in tokens or in bytes, not both, and not below 0")
+        check_generation(model, draft)
+        self.model, self.block, self.piece, self.batch = model, block, piece, batch
+        self.vocabulary = min(vocabulary or model.config.vocab_size, model.config.vocab_size)
+        mesh, geometry = model.mesh, geometry_of(model, draft, min(block, GRAIN))
+        pages = (
+            geometry.pages_for(cache_tokens) if cache_tokens else pages_within(model, geometry, cache_bytes)
+        )
+        if (room := geometry.tokens_in(pages)) < 2:
+            raise ConfigError(
+                f"a cache of {pages * geometry.largest_page_bytes:,} bytes has no room for a text; this "
+                f"model needs {geometry.pages_for(2) * geometry.largest_page_bytes:,} for the shortest"
+            )
+        self.max_length = min(max_length or model.config.max_positions, room)
+        """The most tokens in a request's prompt and continuation together."""
+        with model.inference():
+            check_caches(model, draft, self.max_length)
+
+        if graphs := graphs and mesh.device.type == "cuda":
+            if reason := why_not_graphs(model, draft):
+                report_slow_path("decoding", f"it launches each kernel from Python, since {reason}")
+            graphs = not reason
+        pool = _pool(geometry, pages, mesh.device)
+        host_pages = -(-host_tokens // geometry.page_tokens) + host_bytes // geometry.largest_page_bytes
+        self.cache = PrefixCache(pool, host_pages)
+        self.scheduler = Scheduler(self.cache)
+        self.runner = Runner(
+            ModelCopy(model, self.vocabulary), pool, draft, Graphs(mesh.device) if graphs else None
+        )
+        self.acceptance, self.prefilled = Acceptance(), 0
+        self._jobs: dict[int, Job] = {}
+        self._ids, self._eager, self._ragged = count(), eager_prefill, is_ragged(model, draft)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._jobs)
+
+    @property
+    def total_pages(self) -> int:
+        return self.cache.size
+
+    @property
+    def free_pages(self) -> int:
+        """Those that no request holds. They are empty, or hold prefixes that can be evicted."""
+        return self.cache.free
+
+    def check(self, request: Request) -> None:
+        """Raises ConfigError if `submit` would."""
+        check_request(request, self.model.config, self.max_length)
+
+    def submit(self, request: Request) -> int:
+        """The id under which its outputs will come."""
+        self.check(request)
+        text = Text(request.prompt, request.images, self.block)
+        stops = frozenset(token for token in request.stop_ids if 0 <= token < self.vocabulary)
+        job = Job(next(self._ids), replace(request, prompt=tuple(text.tokens), stop_ids=stops), text)
+        self._jobs[job.id] = job
+        self.scheduler.waiting.append(job)
+        return job.id
+
+    def cancel(self, request: int) -> None:
+        """It gives no more output. One that has finished already is ignored."""
+        if job := self._jobs.pop(request, None):
+            self.scheduler.retire(job)
+
+    def invalidate(self) -> None:
+        """Forget all that the old weights computed. Requests in progress are prefilled again."""
+        for job in reversed(list(self.scheduler.running.values())):
+            self.scheduler.requeue(job, keep=False)
+        self.cache.clear()
+        if self.runner.graphs:
+            self.runner.graphs.clear()
+
+    def step(self) -> list[Output]:
+        """Decode for the requests that have begun, prefill a piece, and begin those whose prompts are in."""
+        scheduler, runner, outputs = self.scheduler, self.runner, []
+        for jobs in self._in_step(self._batches(scheduler.decoding())):
+            for job, sampled in zip(jobs, runner.decode(jobs), strict=True):
+                self.acceptance.drafted += runner.draft
+                self.acceptance.accepted += sampled.taken
+                outputs.append(self._record(job, sampled, decoded=True))
+        budget = self.piece
+        while passes := self._in_step(self._passes(scheduler.pieces(budget))):
+            for pieces in passes:
+                runner.prefill(pieces)
+                for job, tokens in pieces:
+                    scheduler.advance(job, tokens)
+                    self.prefilled += tokens
+                    budget -= 0 if self._eager else tokens
+        for jobs in self._batches([job for job in scheduler.running.values() if job.cached == len(job.text)]):
+            outputs += [
+                self._record(*each, decoded=False) for each in zip(jobs, runner.begin(jobs), strict=True)
+            ]
+        return outputs
+
+    def _record(self, job: Job, sampled: Sampled, *, decoded: bool) -> Output:
+        output = Output(job.id, sampled.tokens, sampled.logprobs, sampled.top, cached_tokens=job.hit or 0)
+        job.extend(sampled.tokens)
+        if decoded:
+            self.scheduler.advance(job, len(sampled.tokens), len(sampled.tokens) if self.runner.draft else 0)
+        if sampled.tokens[-1] in job.request.stop_ids:
+            output.finish = "stop"
+        elif job.generated == job.request.max_tokens:
+            output.finish = "length"
+        if output.finish:
+            self.cancel(job.id)
+        return output
+
+    def _batches(self, jobs: Sequence[Job]) -> list[Sequence[Job]]:
+        return [jobs[start : start + self.batch] for start in range(0, len(jobs), self.batch)]
+
+    def _passes(self, pieces: Sequence[Piece]) -> list[Sequence[Piece]]:
+        """One for the pieces that start texts, and one for the others, or for each of their lengths."""
+        passes: defaultdict[int, list[Piece]] = defaultdict(list)
+        for piece in pieces:
+            passes[piece.job.cached and (self._ragged or piece.tokens)].append(piece)
+        return list(passes.values())
+
+    def _in_step(self, passes: list[Sequence[T]]) -> list[Sequence[T]]:
+        """With empty ones, up to the number that any rank runs which may need this rank's experts."""
+        (most,) = largest([len(passes)], self.model.mesh.device, peers(self.model.mesh))
+        return passes + [()] * (most - len(passes))
+
+
+def pages_within(model: Model, geometry: Geometry, size: int | None) -> int:
+    """How many pages fit in `size` bytes, or by default, on every rank of this model copy."""
+    mesh = model.mesh
+    if size or mesh.device.type != "cuda":
+        return (size or CPU_BYTES) // geometry.largest_page_bytes
+    idle = torch.cuda.memory_reserved(mesh.device) - torch.cuda.memory_allocated(mesh.device)
+    own = int(GPU_SHARE * (torch.cuda.mem_get_info(mesh.device)[0] + idle)) // geometry.page_bytes
+    return -largest([-own], mesh.device, mesh.sequence, mesh.pp)[0]
+
+
+def _pool(geometry: Geometry, pages: int, device: torch.device) -> Pool:
+    try:
+        return Pool(geometry, pages, device)
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "allocate" not in str(error):
+            raise
+        raise ConfigError(
+            f"a cache of {pages * geometry.page_bytes / 2**30:,.1f} GiB does not fit on {device}; choose a "
+            "smaller one, or more ranks: `megak3 plan` says how many tokens fit"
+        ) from error
