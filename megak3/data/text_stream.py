@@ -58,6 +58,8 @@ class Until:
         """Once a mark is found, all the text from there on."""
 
     def add(self, text: str) -> str:
+        if not self._marks:
+            return text
         self.held = text = self.held + text
         if self.found is not None:
             return ""

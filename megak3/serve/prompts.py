@@ -1,0 +1,119 @@
+"""A request's text, conversation and images, to tokens. What is too large is refused before it costs much."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from megak3.data.chat import Xtml
+from megak3.data.chat_format import chat_format
+from megak3.data.conversation import Conversation, RecordReader
+from megak3.data.pictures import MAX_PIXELS, Picture, declared_pixels, patches
+from megak3.data.reply import Event, ReplyReader
+from megak3.data.text_stream import Detokenizer
+from megak3.data.tokenizer import Tokenizer
+from megak3.layers.image import Grid, Image, Window, in_cells
+from megak3.serve.errors import ApiError, check_length, too_long
+from megak3.serve.schema import ChatBody
+from megak3.serve.served import Served
+
+_SLICE = 16384  # characters
+# Notes on a conversation which say that part of the request would have no effect. Templates leave out
+# names and earlier reasoning by design.
+_LOST = ("the chat template leaves out", "K3's format has no use")
+_BY_DESIGN = ("its `name`", "its `reasoning_content`")
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    reader: Callable[[], ReplyReader | None]
+    stop_ids: Sequence[int] = ()
+    images: Sequence[Image] = ()
+
+
+class PlainReader:
+    """A `ReplyReader` for a text that is being continued."""
+
+    thinking = False
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        self._text = Detokenizer(tokenizer, prompt)
+
+    def add(self, token: int) -> list[Event]:
+        return [("content", self._text.add(token))]
+
+    def finish(self) -> list[Event]:
+        return [("content", self._text.flush())]
+
+
+def plain_prompt(given: str | list[int], tokenizer: Tokenizer, limit: int, param: str) -> Prompt:
+    if isinstance(given, str):
+        _check_text(given, tokenizer, limit, param)
+    if not (ids := tokenizer.encode(given) if isinstance(given, str) else given):
+        raise ApiError(f"`{param}` is empty", param)
+    check_length(len(ids), limit, param)
+    return Prompt(ids, partial(PlainReader, tokenizer, ids))
+
+
+def chat_prompt(body: ChatBody, served: Served, limit: int) -> Prompt:
+    form, notes = chat_format(served.tokenizer), list[str]()
+    conversation = _conversation(body, served, limit)
+    if conversation.tool_choice == "none" and not isinstance(form, Xtml):
+        conversation = replace(conversation, tools=(), tool_choice=None)
+    segments = form.render(conversation, notes, prompt=True)
+    for note in notes:
+        if note.startswith(_LOST) and not note.endswith(_BY_DESIGN):
+            raise ApiError(f"{note}, so this model cannot take the request", code="unsupported_parameter")
+    tools = bool(conversation.tools) or any(message.tools for message in conversation.messages)
+    reader = partial(form.reader, segments, tools=tools)
+    reader()  # it refuses tools whose calls it could not read
+    ids, _, pictures = form.encode(segments)
+    check_length(len(ids), limit, "messages")
+    return Prompt(ids, reader, [form.stop], [_image(*placed) for placed in pictures])
+
+
+def _conversation(body: ChatBody, served: Served, limit: int) -> Conversation:
+    parts = [part for message in body.messages for part in message.content or ()]
+    urls = [part.image_url.url for part in parts if part.image_url]
+    if urls and not served.max_patches:
+        raise ApiError("this model has no vision tower; leave out the images", "messages")
+    if sum(map(declared_pixels, urls)) > MAX_PIXELS:
+        raise ApiError(f"the images have more than {MAX_PIXELS:,} pixels in all; shrink them", "messages")
+    if body.tool_choice == "required" and not (body.tools or any(x.tools for x in body.messages)):
+        raise ApiError("`tool_choice` is required, but there are no `tools`", "tool_choice")
+    kwargs = body.chat_template_kwargs
+    if body.reasoning_effort and (twice := {"reasoning_effort", "thinking_effort"} & kwargs.keys()):
+        raise ApiError(f"give `reasoning_effort` or `chat_template_kwargs.{min(twice)}`", "reasoning_effort")
+    silent = not {"thinking", "enable_thinking", "reasoning_effort", "thinking_effort"} & kwargs.keys()
+    settings = {
+        "tools": body.tools,
+        "tool_choice": body.tool_choice,
+        "response_format": body.response_format,
+        "reasoning_effort": body.reasoning_effort or (served.effort if silent else None),
+        "chat_template_kwargs": kwargs,
+    }
+    texts = [part.text for part in parts if part.text]
+    texts += [json.dumps(x, ensure_ascii=False) for x in (body.tools, body.response_format, kwargs) if x]
+    texts += [str(call.function.arguments) for x in body.messages for call in x.tool_calls or ()]
+    _check_text("".join(texts), served.tokenizer, limit, "messages")
+    reader = RecordReader(settings, Path(), served.max_patches)
+    return reader.around([message.plain() for message in body.messages])[0]
+
+
+def _check_text(text: str, tokenizer: Tokenizer, limit: int, param: str) -> None:
+    """Megabytes take seconds to encode, so count in slices, and only until the answer is beyond doubt."""
+    count = 0
+    for start in range(0, len(text), _SLICE) if len(text) > 8 * limit else ():
+        count += len(tokenizer.encode(text[start : start + _SLICE]))
+        if count > 2 * limit:
+            raise too_long(limit, f"the prompt has far more; shorten `{param}`", param)
+
+
+def _image(start: int, picture: Picture) -> Image:
+    pixels = patches(picture.frames, picture.size)
+    grid = Grid(*pixels.shape[:3])
+    return Image(in_cells(torch.from_numpy(pixels), grid), Window(grid, range(grid.cells)), start)
