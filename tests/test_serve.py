@@ -7,8 +7,12 @@ import json
 import threading
 from dataclasses import replace
 
-import openai
 import pytest
+
+pytest.importorskip("aiohttp")
+pytest.importorskip("openai")  # which brings pydantic
+
+import openai
 from PIL import Image
 
 from megak3.data import chat, load_tokenizer

@@ -10,9 +10,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import pytest
+
+pytest.importorskip("aiohttp")
+pytest.importorskip("openai")  # which brings pydantic
+
 import aiohttp
 import openai
-import pytest
 import torch
 
 from megak3 import load_model
