@@ -16,10 +16,14 @@ from megak3.cli.train import Options
 from megak3.engine.launch import join_job
 from megak3.engine.trainer import Trainer
 from megak3.errors import ConfigError
+from megak3.inference.engine import GPU_SHARE
+from megak3.inference.stages import geometry_of
 from megak3.parallel import Mesh
+from megak3.planner.cache import cache_room
 from megak3.planner.calibration import dry_run, fit
 from megak3.planner.hardware import WORK, Cluster, Network, load_gpu
 from megak3.planner.memory import footprint, standing
+from megak3.planner.nccl import room_for_tensors
 from megak3.planner.predict import Planner
 from megak3.planner.rehearsal import rehearse, shortened
 from megak3.planner.search import search
@@ -222,6 +226,19 @@ def test_the_full_size_recipes_fit(name):
     planner = Planner(recipe, gpus, H100)
     assert planner.refusal(recipe.layout) is None
     assert footprint(planner.setting(recipe.layout, recipe.memory)).problem(H100) is None
+
+
+@pytest.mark.parametrize("layout", [Layout(), Layout(pp=2, vp=2, tp=2, cp=2)])
+def test_the_planned_cache_has_the_engines_pages_and_fills_its_share(layout):
+    recipe, gpus = replace(SHORT_3B, layout=layout), layout.pp * layout.tp * layout.cp
+    setting = Planner(recipe, gpus, H100).setting(layout, MemoryConfig())
+    room, free, shares = cache_room(setting), room_for_tensors(H100, standing(setting).nccl), []
+    for rank in setting.mesh.pp.ranks:
+        model = recipe.build_model(Mesh(layout, gpus, rank))
+        geometry, weights = geometry_of(model), sum(p.nbytes for p in model.parameters())
+        assert room.state_tokens == geometry.state_pages * geometry.page_tokens
+        shares.append(geometry.pages_for(room.tokens) * geometry.page_bytes / (free - weights))
+    assert max(shares) == pytest.approx(GPU_SHARE, abs=1e-3) and 0 < room.tokens_in_training < room.tokens
 
 
 def test_json_counts_k3_and_says_why_its_own_layout_does_not_fit(capsys):

@@ -21,6 +21,7 @@ from megak3.errors import ConfigError
 from megak3.layers.config import require_positive
 from megak3.parallel import Layout
 from megak3.planner import calibration, rehearsal
+from megak3.planner.cache import cache_room
 from megak3.planner.hardware import GIB, Cluster, Network, load_gpu
 from megak3.planner.images import ImageLoad
 from megak3.planner.measured import load_measured
@@ -88,7 +89,9 @@ def plan(argv: Sequence[str]) -> None:
         chosen = replace(recipe, layout=layout, memory=prediction.memory)
         chosen = replace(chosen, model=default.model) if recipe.init_from else chosen
         flags = shlex.join(flags_between(default, chosen))
-        return _entry(prediction, planned, options.gpus) | {"flags": flags, "own": prediction is own}
+        room = cache_room(planner.setting(prediction.layout, prediction.memory))
+        more = {"cache": room and asdict(room), "flags": flags, "own": prediction is own}
+        return _entry(prediction, planned, options.gpus) | more
 
     unique = {(p.layout, p.memory): p for p in [*found.predictions, *([own] if own else [])]}
     text_model = replace(recipe.model, mtp=False, draft=False, vision=None)
@@ -212,6 +215,12 @@ def _show(result: dict[str, Any], recipe: Recipe, cluster: Cluster) -> None:
         [str(rank), *(f"{n / GIB:,.2f}" for n in s.values())] for rank, s in enumerate(shown["stage_bytes"])
     ]
     print_table(("rank", *shown["stage_bytes"][0]), stages)
+    if (cache := shown["cache"]) and cache["tokens"]:
+        print(
+            f"For generation, each copy of the model has room for {cache['tokens']:,} tokens of cache, or "
+            f"{cache['tokens_in_training']:,} beside the training state. A sequence's state takes the room "
+            f"of {cache['state_tokens']:,}."
+        )
     if shown["fits"]:
         sent = ", ".join(
             f"{axis} {count / 1e9:,.3g}" if count < 1e12 else f"{axis} {count / 1e9:,.0f}"

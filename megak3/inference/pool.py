@@ -48,6 +48,8 @@ class Geometry:
         packed = [_pack(stage, size) for stage, size in zip(states, sizes, strict=True)]
         self.state_pages = max((place.group + 1 for places in packed for place in places.values()), default=0)
         self.page_bytes, self.largest_page_bytes, self.specs = sizes[own], max(sizes), stages[own]
+        self.page_sizes = sizes
+        """In bytes, on each pipeline rank."""
         self.places = packed[own] | _pack([tokens[own]], sizes[own])
 
     @property

@@ -20,15 +20,19 @@ HIDDEN, FEATURES = ("head", "hidden"), ("head", "features")
 def geometry_of(model: Model, draft: int = 0, grain: int = GRAIN) -> Geometry:
     """It needs no weights."""
     stages: list[dict[Hashable, CacheSpec]] = []
-    last = Cached((model.config.hidden_size,), model.head.weight.dtype)
     for rank in range(model.mesh.pp.size):
         units = [model.units[index] for index in model.stages.units_on(rank)]
         stages.append({})
         for unit in units:
             stages[-1] |= specs_in(unit) if draft or unit is not model.head else {}
         if model.head in units:
-            stages[-1]["head"] = CacheSpec({name: last for _, name in (HIDDEN, FEATURES)[: 1 + bool(draft)]})
+            stages[-1]["head"] = head_spec(model, draft)
     return Geometry(stages, model.mesh.pp.index, draft and draft + 1, grain)
+
+
+def head_spec(model: Model, draft: int) -> CacheSpec:
+    last = Cached((model.config.hidden_size,), model.head.weight.dtype)
+    return CacheSpec({name: last for _, name in (HIDDEN, FEATURES)[: 1 + bool(draft)]})
 
 
 def specs_in(module: nn.Module) -> dict[Hashable, CacheSpec]:

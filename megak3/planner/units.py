@@ -17,6 +17,7 @@ from megak3.engine.worker import TrainingWorker
 from megak3.kernels.attn_res import accumulate_grad_in_place
 from megak3.kernels.backend import wide
 from megak3.kernels.weight import format_of
+from megak3.layers.base import Unit
 from megak3.model import Model
 from megak3.parallel import Layout, Mesh
 from megak3.parallel.pipeline.actions import Action
@@ -101,6 +102,10 @@ class Units:
         """The bytes that these units send for one micro-batch, by axis."""
         traces = (self._trace(self._examples[self._rows[u]], layout, policies[u]) for u in units)
         return sum((trace.sent for trace in traces), Counter())
+
+    def example(self, unit: int, layout: Layout) -> Unit:
+        """One of the same kind, as it is built under this layout."""
+        return self.bench(layout.tp, layout.cp, layout.ep).model.units[self._examples[self._rows[unit]]]
 
     def traced(self, policies: Sequence[Policy]) -> Traced:
         return tuple(zip(self._rows.tolist(), policies, strict=True))
