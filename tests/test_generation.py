@@ -249,3 +249,12 @@ def test_draft_training_raises_acceptance_and_changes_only_the_draft():
 def test_draft_training_is_the_same_on_four_ranks():
     error, name = difference_from_one_process(replace(DRAFT, layout=Layout(pp=2, ep=2, zero=2)), 4)
     assert error < 1e-8, name
+
+
+def test_a_subclass_of_sampling_still_sets_the_distribution():
+    class Odd(Sampling):
+        def probabilities(self, logits):
+            return super().probabilities(logits.where(torch.arange(logits.shape[1]) % 2 == 1, -torch.inf))
+
+    generate(random_model(FEW_TOKENS), batch := samples(4), sampling=Odd(), draft=2, stop={None})
+    assert {token for sample in batch for token in sample.tokens} == {1, 3}

@@ -116,6 +116,33 @@ def test_rollouts_are_on_policy_and_rewarded_within_their_budgets(bases):
     assert advantages.tolist() == pytest.approx([reward - sum(rewards) / 16 for reward in rewards])
 
 
+def test_ids_without_text_are_neither_sampled_nor_trained():
+    task = replace(TASK, tokenizer="bytes", samples=8)
+    data, model = (
+        DataConfig(seq_len=12, global_batch=32, micro_batch=32),
+        replace(MICRO.model, vocab_size=384),
+    )
+    trainer = trainer_of(reinforcement(replace(MICRO, model=model, data=data), task))
+    (batch,), head = trainer.feed.train(1), trainer.model.head
+    hidden, weight = trainer.model.hidden(batch).detach().requires_grad_(), head.weight.requires_grad_(False)
+    assert 256 < batch.targets.max() < 288
+    actual, generated = head.log_probs(hidden, batch.targets), batch.targets != IGNORE
+    torch.testing.assert_close(batch.extras["old_log_prob"], actual, rtol=0, atol=1e-10)
+    expected = (hidden @ weight[:288].T).log_softmax(1)[generated, batch.targets[generated]]
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), hidden) for x in (actual, expected)))
+
+
+def test_rollouts_stop_where_the_models_files_say_and_keep_to_that(bases, tmp_path):
+    main(["export", str(bases / "ab"), str(base := tmp_path / "base")])
+    (base / "generation_config.json").write_text(f'{{"eos_token_id": [{ord("a")}]}}')
+    feed = trainer_of(rl(bases, init_from=base)).feed
+    ends = [x.tolist() for batch in feed.train(1) for x in batch.targets.split(batch.packing.lengths)]
+    assert any(x[-1] == ord("a") for x in ends) and not any(ord("a") in x[:-1] for x in ends)
+    other = trainer_of(rl(bases)).feed
+    other.restore(feed.state())
+    assert other.stop == feed.stop
+
+
 def test_rl_raises_the_reward(bases):
     task = replace(TASK, held_out=PROMPTS * 16, samples=8, finish=0.8)
     data = DataConfig(seq_len=12, global_batch=32, micro_batch=32)

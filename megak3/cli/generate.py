@@ -45,6 +45,7 @@ def generate(
     top_k: int = 0,
     stored_sampling: bool = False,
     cache_tokens: int | None = None,
+    packed: bool = False,
     pp: int = 1,
     tp: int = 1,
     cp: int = 1,
@@ -72,6 +73,7 @@ def generate(
         top_k: Sample from this many of the likeliest tokens. 0 is no limit.
         stored_sampling: Take the temperature, top-p and top-k from the model's generation_config.json.
         cache_tokens: The cache's size. Default: room for all continuations, as far as memory allows.
+        packed: Keep MXFP4 experts packed, and decode them in each pass, for a quarter of the memory.
         pp: Pipeline ranks.
         tp: Tensor-parallel ranks.
         cp: Context-parallel ranks, which divide the heads further.
@@ -80,6 +82,8 @@ def generate(
         raise ConfigError("give --prompt TEXT, with at least one character")
     if min(max_tokens, samples) < 1 or draft < 0:
         raise ConfigError("--max-tokens and --samples must be at least 1, and --draft at least 0")
+    if min(pp, tp, cp, 1 if cache_tokens is None else cache_tokens) < 1:
+        raise ConfigError("--pp, --tp, --cp and --cache-tokens must be at least 1")
     if (effort or image) and not chat:
         raise ConfigError(f"--{'effort' if effort else 'image'} needs --chat")
     sampling, weights = posttrain.Sampling(temperature, top_p, top_k), open_weights(source, base=base)
@@ -90,7 +94,7 @@ def generate(
     if image and not weights.config.vision:
         raise ConfigError(f"--image needs a vision tower, and {source} has none")
     # Lending an expert's weights would cost far more than the few rows of a decoding pass.
-    layout = Layout(pp=pp, tp=tp, cp=cp, ep=max(1, world_size() // max(1, pp)), dispatch="all-to-all")
+    layout = Layout(pp=pp, tp=tp, cp=cp, ep=max(1, world_size() // pp), dispatch="all-to-all")
     if problems := layout.problems(world_size()):
         raise ConfigError("; ".join(problems).replace("layout.", "--"))
     if not (spec := tokenizer or weights.tokenizer_dir):
@@ -113,7 +117,7 @@ def generate(
 
     dtype = dtype or ("bfloat16" if pick_device(device).type == "cuda" else "float32")
     with join_job(layout, device) as mesh:
-        model = load_share(weights, mesh, getattr(torch, dtype), block, adapt)
+        model = load_share(weights, mesh, getattr(torch, dtype), block, adapt, packed=packed)
         started = time.perf_counter()
         own = batch if mesh.dp.index == 0 else []
         acceptance = posttrain.generate(

@@ -50,7 +50,7 @@ def check_generation(model: Model, draft: int = 0) -> None:
             )
 
 
-def check_request(request: Request, config: K3Config, max_length: int | None) -> None:
+def check_request(request: Request, config: K3Config, max_length: int | None, draft: int) -> None:
     whole = {
         name: getattr(request, name) for name in ("max_tokens", "top_k", "seed", "top_logprobs", "resumed")
     }
@@ -70,8 +70,10 @@ def check_request(request: Request, config: K3Config, max_length: int | None) ->
         )
     if not (len(prompt) and _integers(prompt) and 0 <= min(prompt) <= max(prompt) < size):
         raise ConfigError(f"a prompt needs at least one token, and all must lie in 0 to {size - 1}")
-    if len(request.stop_ids) > MOST_STOP_IDS or not _integers(request.stop_ids):
-        raise ConfigError(f"stop_ids must be at most {MOST_STOP_IDS:,} integers")
+    if not _integers(request.stop_ids):
+        raise ConfigError("stop_ids must be integers")
+    if draft and len(request.stop_ids) > MOST_STOP_IDS:
+        raise ConfigError(f"with a draft, stop_ids may have at most {MOST_STOP_IDS:,} ids")
     if not 0 <= request.top_logprobs <= MOST_TOP_LOGPROBS:
         raise ConfigError(f"top_logprobs={request.top_logprobs} must lie in 0 to {MOST_TOP_LOGPROBS}")
     if not 0 <= request.resumed <= len(prompt):

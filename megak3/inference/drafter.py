@@ -52,9 +52,9 @@ class Drafter:
 
     def follow(self, now: Pass, batch: Batch, sources: Sequence[Tensor], counts: Tensor) -> None:
         """Replace any guesses by what the model saw in a pass, of which each sequence keeps `counts`."""
-        copy, embedding, firsts = self.copy, self.copy.embedding(batch), now.packing.offsets[:-1].long()
-        if not copy.last:
+        if not (copy := self.copy).last:
             return
+        embedding, firsts = sources[0], now.packing.offsets[:-1].long()
         features = copy.whole(self.mtp.features(self.head.mix, sources, self.head(sources, batch)))
         pool, pages = now.state(FEATURES)
         if now.prefill:  # each sequence's last position gets a stranger's token, until its own is known

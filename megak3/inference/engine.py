@@ -1,12 +1,13 @@
 """The generation engine: continuous batching over a paged prefix cache, on a model's own weights."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from megak3.errors import ConfigError
 from megak3.inference.checks import check_caches, check_generation, check_request, is_ragged, why_not_graphs
@@ -58,6 +59,7 @@ class Engine:
         batch: The most sequences in one decoding pass. A step takes as many passes as it needs.
         eager_prefill: Each step prefills all that has room, piece by piece, and decoding waits for that.
         graphs: On a GPU, decode in CUDA graphs.
+        probabilities: From logits [rows, vocabulary], in place of all requests' own settings.
     """
 
     def __init__(
@@ -76,6 +78,7 @@ class Engine:
         batch: int = 256,
         eager_prefill: bool = False,
         graphs: bool = True,
+        probabilities: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         sizes = {"cache_tokens": cache_tokens, "cache_bytes": cache_bytes, "vocabulary": vocabulary}
         for name, size in (
@@ -103,16 +106,15 @@ class Engine:
             check_caches(model, draft, self.max_length)
 
         if graphs := graphs and mesh.device.type == "cuda":
-            if reason := why_not_graphs(model, draft):
+            if reason := "its sampling is custom" if probabilities else why_not_graphs(model, draft):
                 report_slow_path("decoding", f"it launches each kernel from Python, since {reason}")
             graphs = not reason
         pool = _pool(geometry, pages, mesh.device)
         host_pages = -(-host_tokens // geometry.page_tokens) + host_bytes // geometry.largest_page_bytes
         self.cache = PrefixCache(pool, host_pages)
         self.scheduler = Scheduler(self.cache)
-        self.runner = Runner(
-            ModelCopy(model, self.vocabulary), pool, draft, Graphs(mesh.device) if graphs else None
-        )
+        copy, captured = ModelCopy(model, self.vocabulary), Graphs(mesh.device) if graphs else None
+        self.runner = Runner(copy, pool, draft, captured, probabilities)
         self.acceptance, self.prefilled = Acceptance(), 0
         self._jobs: dict[int, Job] = {}
         self._ids, self._eager, self._ragged = count(), eager_prefill, is_ragged(model, draft)
@@ -132,7 +134,7 @@ class Engine:
 
     def check(self, request: Request) -> None:
         """Raises ConfigError if `submit` would."""
-        check_request(request, self.model.config, self.max_length)
+        check_request(request, self.model.config, self.max_length, self.runner.draft)
 
     def submit(self, request: Request) -> int:
         """The id under which its outputs will come."""

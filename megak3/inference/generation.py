@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
+from megak3.engine.capacity import host_memory
 from megak3.inference.checks import check_generation, check_request
 from megak3.inference.engine import Acceptance, Engine, pages_within
 from megak3.inference.request import Request
@@ -13,6 +14,8 @@ from megak3.kernels.backend import report_slow_path
 from megak3.layers.image import Image
 from megak3.model import Model
 from megak3.progress import advance
+
+HOST_SHARE = 0.25  # of the memory, at most, for a cache on the CPU
 
 
 @dataclass
@@ -55,6 +58,7 @@ def generate(
     """
     check_generation(model, draft)
     mesh, busy = model.mesh, [sample for sample in samples if not sample.done]
+    stop = {token for token in stop if token is not None}  # as a config's missing eos_token_id is
     requests = [
         Request(
             [*x.prompt, *x.tokens] if len(x.prompt) else [],
@@ -66,7 +70,7 @@ def generate(
         for x in busy
     ]
     for request in requests:
-        check_request(request, model.config, None)
+        check_request(request, model.config, None, draft)
 
     def all_done() -> bool:
         return not largest([int(any(not sample.done for sample in busy))], mesh.device, peers(mesh))[0]
@@ -76,8 +80,15 @@ def generate(
         return Acceptance()
     longest = max((len(request.prompt) + request.max_tokens for request in requests), default=2)
     room = cache_tokens or _room(model, requests, draft)
+    custom = type(sampling).probabilities is not Sampling.probabilities
     engine = Engine(
-        model, cache_tokens=room, vocabulary=vocabulary, max_length=longest, draft=draft, eager_prefill=True
+        model,
+        cache_tokens=room,
+        vocabulary=vocabulary,
+        max_length=longest,
+        draft=draft,
+        eager_prefill=True,
+        probabilities=sampling.probabilities if custom else None,
     )
     running = {engine.submit(request): sample for request, sample in zip(requests, busy, strict=True)}
     while True:
@@ -105,5 +116,8 @@ def _room(model: Model, requests: Sequence[Request], draft: int) -> int:
     shared = sum(count > 1 for count in Counter(tuple(x.prompt) for x in requests).values())
     needed = sum(pages) + (len(requests) + shared) * geometry.state_pages
     longest = max((len(x.prompt) + x.max_tokens for x in requests), default=2)
-    most = geometry.tokens_in(pages_within(model, geometry, None))
+    mesh, size = model.mesh, None
+    if mesh.device.type != "cuda":
+        size = -largest([-int(HOST_SHARE * host_memory())], mesh.device, mesh.sequence, mesh.pp)[0]
+    most = geometry.tokens_in(pages_within(model, geometry, size))
     return max(longest, min(needed * geometry.page_tokens, most))

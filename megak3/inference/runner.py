@@ -4,7 +4,7 @@ Sampling and decoding get one table from the host and give one back. Between the
 value that is on the device, so a `Shape` fixes every kernel launch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple, cast
@@ -54,10 +54,17 @@ class Sampled(NamedTuple):
 
 
 class Runner:
-    def __init__(self, copy: ModelCopy, pool: Pool, draft: int, graphs: Graphs | None) -> None:
+    def __init__(
+        self,
+        copy: ModelCopy,
+        pool: Pool,
+        draft: int,
+        graphs: Graphs | None,
+        probabilities: Callable[[Tensor], Tensor] | None,
+    ) -> None:
         self.copy, self.model, self.pool, self.draft, self.graphs = copy, copy.model, pool, draft, graphs
         self.geometry, self.device, self.multiple = pool.geometry, pool.device, copy.mesh.sequence.size
-        self.drafter = Drafter(copy) if draft else None
+        self.drafter, self._custom = Drafter(copy) if draft else None, probabilities
         # Kernels keep their tables on a packing, and a captured step must find them there.
         self._even = cache(partial(_even, self.device)) if graphs else partial(_even, self.device)
 
@@ -90,7 +97,7 @@ class Runner:
             _, _, settings, (chances, *_), pages = _fields(table, shape)
             pool, places = Pass(self.pool, Packing([1]), pages, 0).state(HIDDEN)
             logits = self.copy.logits(pool[places])[:, None]
-            p = _settings(settings, shape).probabilities(logits)
+            p = self._probabilities(settings, shape, logits)
             tokens = pick(p[:, 0], chances[:, 0])[:, None]
             return _report(logits, p, tokens, torch.ones_like(tokens), tokens * 0, settings, shape)
 
@@ -115,7 +122,7 @@ class Runner:
         copy, (rows, depth, longest, *_) = self.copy, shape
         (last, room), stops, settings, (chances, guesses, accepts), pages = _fields(table, shape)
         now = Pass(self.pool, self._even(rows, depth + 1), pages, longest, tentative=depth > 0)
-        probabilities, drafts = _settings(settings, shape).probabilities, list[Tensor]()
+        probabilities, drafts = partial(self._probabilities, settings, shape), list[Tensor]()
 
         def choose(ahead: int, hidden: Tensor) -> Tensor:
             drafts.append(probabilities(copy.logits(hidden)[:, None]))
@@ -149,6 +156,12 @@ class Runner:
                 now.settle(kept := result[:, 0, 2].long())
                 self.drafter.follow(now, batch, sources, kept)
         return result
+
+    def _probabilities(self, settings: Tensor, shape: Shape, logits: Tensor) -> Tensor:
+        if self._custom:
+            return self._custom(logits.flatten(0, 1)).view(logits.shape)
+        temperature, top_p, top_k, _ = settings.T[..., None, None]
+        return Settings(temperature, top_p, top_k, shape.truncates).probabilities(logits)
 
     def _shape(self, jobs: Sequence[Job], rows: int, depth: int, longest: int) -> Shape:
         requests = [job.request for job in jobs]
@@ -217,11 +230,6 @@ def _fields(table: Tensor, shape: Shape) -> tuple[Tensor, Tensor, Tensor, list[T
     first, stops, *reals, pages = table.split([*shape.columns, table.shape[1] - sum(shape.columns)], dim=1)
     settings, *chances = (x.view(torch.float64) for x in reals)
     return first.T, stops, settings, chances, pages
-
-
-def _settings(settings: Tensor, shape: Shape) -> Settings:
-    temperature, top_p, top_k, _ = settings.T[..., None, None]
-    return Settings(temperature, top_p, top_k, shape.truncates)
 
 
 def _size(shape: Shape) -> tuple[int, int, int]:

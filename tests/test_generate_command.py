@@ -1,0 +1,92 @@
+"""`megak3 generate`: images, the model's own files, and layouts."""
+
+import contextlib
+import io
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from PIL import Image
+
+import megak3
+from megak3.cli import main
+from megak3.data import load_tokenizer
+from megak3.data.pictures import patches, read_pictures
+from megak3.posttrain import Prompt
+from tests.equivalence import MICRO, RECIPE
+from tests.ranks import run_ranks
+from tests.test_cli import refusal
+from tests.test_vision import TOWER
+
+TOKENIZER = load_tokenizer("bytes")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A model with a vision tower, and with 96 ids that have no text."""
+    folder = tmp_path_factory.mktemp("generate")
+    tower = replace(TOWER, patch_size=14, placeholder_id=TOKENIZER.special("<|media_pad|>"))
+    model = replace(MICRO, vocab_size=384, num_layers=2, mla_layers=(1,), vision=tower)
+    megak3.train(replace(RECIPE, model=model, steps=1), folder / "run")
+    main(["export", str(folder / "run"), str(folder / "hf"), "--dtype", "float64"])
+    Image.radial_gradient("L").resize((56, 28)).save(folder / "a.png")
+    return folder
+
+
+def generated(source, *flags):
+    common = [
+        "--tokenizer",
+        "bytes",
+        "--dtype",
+        "float64",
+        "--device",
+        "cpu",
+        "--jsonl",
+        "--max-tokens",
+        "6",
+        "--prompt",
+        "Hi",
+    ]
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        main(["generate", str(source), *common, *map(str, flags)])
+    return [json.loads(line)["tokens"] for line in out.getvalue().splitlines()]
+
+
+def test_an_image_gives_the_tokens_of_the_plain_model(folder):
+    (tokens,) = generated(folder / "hf", "--chat", "--image", folder / "a.png")
+    message = {"role": "user", "content": "Hi", "images": [str(folder / "a.png")]}
+    ids, (picture,) = Prompt([message]).with_images(TOKENIZER)[0], read_pictures(folder / "a.png")
+    pixels = torch.from_numpy(patches(picture.frames, picture.size))
+    model, grid = megak3.load_model(folder / "hf", dtype="float64"), torch.tensor([pixels.shape[:3]])
+    logits = model(torch.tensor([ids + tokens]), pixels.flatten(0, 2), grid)[0, len(ids) - 1 : -1]
+    assert tokens == logits[:, :288].argmax(1).tolist()
+
+
+def test_it_samples_only_ids_with_text_and_as_the_stored_settings_say(folder, tmp_path):
+    source, flags = shutil.copytree(folder / "hf", tmp_path / "hf"), ("--samples", 8)
+    (source / "generation_config.json").write_text('{"temperature": 3.0, "top_k": 200, "top_p": 0.9}')
+    stored = generated(source, *flags, "--stored-sampling")
+    assert stored == generated(source, *flags, "--temperature", 3, "--top-k", 200, "--top-p", 0.9)
+    assert 256 < max(map(max, stored)) < 288
+
+
+def test_a_layout_prints_one_processs_tokens(folder):
+    flags = folder / "hf", "--temperature", 1, "--samples", 3
+    assert run_ranks(2, generated, *flags, "--tp", 2) == [generated(*flags), []]
+
+
+def test_bad_flags_are_refused(folder, capsys):
+    for flags, message in [
+        (["--image", folder / "a.png"], "--image needs --chat"),
+        (["--chat", "--image", folder / "none.png"], "does not exist"),
+        (["--stored-sampling"], "says how to sample"),
+        (["--stored-sampling", "--top-k", 2], "leave them out"),
+        (["--tp", 2], "must divide the number of ranks"),
+        (["--cache-tokens", 0], "--cache-tokens"),
+        (["--cache-tokens", 1, "--max-tokens", 1000], "larger cache"),
+    ]:
+        assert message in refusal(
+            capsys, "generate", folder / "hf", "--tokenizer", "bytes", "--prompt", "a", *flags
+        )
