@@ -7,6 +7,7 @@ import torch
 
 from megak3.kernels import qat
 from megak3.kernels.activation import Activation
+from megak3.kernels.blockwise import round_rows
 from megak3.kernels.fp8 import enable_fp8
 from megak3.kernels.fp8_rows import pack_rows, unpack_rows
 from megak3.kernels.scaled import by_rows
@@ -46,6 +47,18 @@ def test_rows_that_were_scaled_for_the_wire_quantise_as_the_originals_do():
     torch.testing.assert_close(quantised(arrived), quantised(x), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("path", ["reference", "triton"])
+def test_tiles_quantise_as_the_originals_do(path, fused, monkeypatch):
+    monkeypatch.setenv("MEGAK3_KERNELS", path)
+    x = torch.cat([rows(256), rows(128) / 1024], 1).to(
+        fused, torch.bfloat16 if fused.type == "cuda" else None
+    )
+    packed = pack_rows(x, "tile")
+    arrived = unpack_rows(packed, "tile", x.dtype)
+    assert packed.shape == (12, 396) and torch.equal(round_rows(arrived), round_rows(x))
+    assert torch.equal(pack_rows(arrived, "tile")[:, 384:], packed[:, 384:])
+
+
 @pytest.mark.gpu  # Triton's interpreter rounds to E4M3 differently
 def test_the_gemms_read_the_same_bytes():
     x = rows(3584).cuda()
@@ -54,15 +67,15 @@ def test_the_gemms_read_the_same_bytes():
 
 
 def packed_and_plain(case, device):
-    """With `--fp8` on a GPU, and with QAT's input anywhere: the same bits, and the bytes of each."""
+    """With QAT's input, block scales and, on a GPU, `--fp8`: the same bits, and the bytes of each."""
     mesh, sent = connect("balanced", device, node_size=2, balance_tolerance=1), []
-    for mxfp8 in [True, False] if device != "cpu" else [True]:
-        found = []
+    for scaling in [None, "block"] + ["tensor"] * (device != "cpu"):
+        found, mxfp8 = [], not scaling
         for packs in (True, False):
             (ids, _), grad, leaves = prepare(case, mesh)
             x, weights, gate_up, down = (leaves[name] for name in ("x", "weights0", "gate_up0", "down0"))
             if not mxfp8:
-                enable_fp8(gate_up), enable_fp8(down)
+                enable_fp8(gate_up, scaling), enable_fp8(down, scaling)
             experts = Experts(gate_up, down, Activation(), mxfp8=mxfp8)
             if not packs:
                 experts.wire = None, None
@@ -82,10 +95,11 @@ def shares(case, device):
 CASE = Case("even", (40, 0, 25, 40), dtype=torch.bfloat16, experts=8, top_k=3, latent=256, inner=32)
 
 
-def test_two_of_qats_five_transfers_halve():
-    assert shares(CASE, "cpu") == pytest.approx([0.81], abs=0.03)
+def test_two_of_qats_five_transfers_halve_and_three_with_block_scales():
+    assert shares(CASE, "cpu") == pytest.approx([0.81, 0.71], abs=0.03)
 
 
 @pytest.mark.gpu
 def test_three_of_fp8s_five_transfers_halve_on_nccl():
-    assert shares(replace(CASE, latent=512, inner=512), "cuda:0") == pytest.approx([0.81, 0.71], abs=0.03)
+    found = shares(replace(CASE, latent=512, inner=512), "cuda:0")
+    assert found == pytest.approx([0.81, 0.71, 0.71], abs=0.03)

@@ -116,12 +116,12 @@ def test_exact_memory_policies(memory):
     assert all(error < 1e-3 for error in errors.values())
 
 
-def test_fp8_gemms_reach_experts_on_other_ranks():
-    fp8 = replace(
-        ON_GPU, model=replace(ON_GPU.model, moe=MoEConfig(8, 2, 512, latent_size=512)), fp8=True, steps=1
-    )
+@pytest.mark.parametrize("scaling", ["tensor", "block"])
+def test_fp8_gemms_reach_experts_on_other_ranks(scaling):
+    plain = replace(ON_GPU, model=replace(ON_GPU.model, moe=MoEConfig(8, 2, 512, latent_size=512)), steps=1)
+    fp8 = replace(plain, fp8=True, fp8_scaling=scaling)
     alone, spread, name = one_process(fp8), outcome(replace(fp8, layout=Layout(ep=2)), 2), "step 1 loss"
-    rounding = abs(alone[name] - one_process(replace(fp8, fp8=False))[name])
+    rounding = abs(alone[name] - one_process(plain)[name])
     assert abs(spread[name] - alone[name]) < rounding / 10
 
 

@@ -110,10 +110,11 @@ def test_the_short_cuts_agree_with_tracing_a_whole_step(layout, memory, rank):
         assert seconds == pytest.approx(whole.compute, rel=0.02)
 
 
-@pytest.mark.parametrize("precision", ["fp8", "qat"])
+@pytest.mark.parametrize("precision", ["fp8", "block_fp8", "qat"])
 def test_fp8_and_qat_are_planned_as_a_whole_step_runs_them(precision):
     plain = shortened(replace(SHORT_3B, layout=Layout(ep=2)), 8, 0, 4)
-    recipe = replace(plain, **{precision: True})
+    blocks = precision == "block_fp8"
+    recipe = replace(plain, fp8=True, fp8_scaling="block") if blocks else replace(plain, **{precision: True})
     cluster = replace(H100, gpu=replace(H100.gpu, rates={**H100.gpu.rates, "host_launches": 1e12}))
     whole, before = (dry_run(each, 8, 0, cluster) for each in (recipe, plain))
     (peak, seconds), (plain_peak, _) = (Planner(each, 8, cluster).of_rank(0) for each in (recipe, plain))
@@ -123,9 +124,10 @@ def test_fp8_and_qat_are_planned_as_a_whole_step_runs_them(precision):
     def flops(tracer, *kinds):
         return sum(work[kind] for work in tracer.work.values() for kind in kinds)
 
-    kinds = ("matmul", "experts", "fp8")
+    kinds = ("matmul", "experts", "fp8", "block_fp8")
     assert flops(whole, *kinds) == pytest.approx(flops(before, *kinds), rel=0.03)  # FP8 pads to 128 rows
-    assert (flops(whole, "fp8") > flops(before, "experts")) == (precision == "fp8")
+    for kind in ("fp8", "block_fp8"):
+        assert (flops(whole, kind) > flops(before, "experts")) == (precision == kind)
 
 
 def test_traced_matmuls_are_the_models_flops():

@@ -13,7 +13,7 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -28,6 +28,7 @@ from megak3.engine.backprop import Backprop
 from megak3.engine.recipe import Recipe
 from megak3.engine.store import MemoryConfig
 from megak3.kernels.ahead import compiling_only
+from megak3.kernels.fp8 import weights_changed
 from megak3.kernels.packing import Packing
 from megak3.layers import IGNORE, Batch
 from megak3.layers.moe import Router
@@ -61,7 +62,13 @@ class Turning(Meter):
         return super().span(category, name, **where)
 
 
-def measure(name: str, step: Callable[[], int], clear: Callable[[], None], args: argparse.Namespace) -> Row:
+def measure(
+    name: str,
+    step: Callable[[], int],
+    clear: Callable[[], None],
+    args: argparse.Namespace,
+    weights: Iterable[Tensor] = (),
+) -> Row:
     """`step` runs forward and backward, and returns the memory in use between them. `clear` is not timed."""
 
     def timed() -> float:
@@ -76,6 +83,8 @@ def measure(name: str, step: Callable[[], int], clear: Callable[[], None], args:
     if name.startswith("megak3"):  # as `train` warms up
         with compiling_only(torch.device("cuda")):
             step()
+        for weight in weights:  # their FP8 copies are void too
+            weights_changed(weight)
     timed()
     first, _ = time.perf_counter() - start, timed()
     seconds = statistics.median(timed() for _ in range(args.repeats))
@@ -122,7 +131,8 @@ def ours(recipe: Recipe, batch: Batch, args: argparse.Namespace) -> Iterator[tup
     for policy in ["default"] if recipe.fp8 else args.memory:
         backprop.memory = POLICIES[policy]
         name = "megak3, FP8 GEMMs" if recipe.fp8 else "megak3" if policy == "default" else f"megak3, {policy}"
-        row = measure(name, step, backprop.zero.clear_grads, args)
+        name += ", blocks" * (recipe.fp8_scaling == "block")
+        row = measure(name, step, backprop.zero.clear_grads, args, model.parameters())
         with_pinned_routes(biases, recipe.model.moe.top_k, backprop.zero.clear_grads, step)
         yield row, bucket.view(bucket.whole_grad, embedding)
 
@@ -158,7 +168,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("model", choices=["k3-slice", "k3-3b", "k3-small"])
-    add("--fp8", action="store_true", help="also time FP8 GEMMs")
+    add("--fp8", action="store_true", help="also time FP8 GEMMs, with each scaling")
     add("--memory", nargs="*", choices=POLICIES, default=["default"], help="activation policies to time")
     add("--seq-len", type=int, help="one sequence of this length, in place of the model's micro-batch")
     add("--no-peer", action="store_true")
@@ -175,7 +185,7 @@ def main() -> None:
 
     jobs = [ours(recipe, batch, args)] if args.memory else []
     if args.fp8:
-        jobs.append(ours(replace(recipe, fp8=True), batch, args))
+        jobs += [ours(replace(recipe, fp8=True, fp8_scaling=x), batch, args) for x in ("tensor", "block")]
     if not args.no_peer and importlib.util.find_spec("nemo_automodel"):
         jobs.append(nemo(recipe, batch, args))
     rows: list[Row] = []

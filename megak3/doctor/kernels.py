@@ -14,7 +14,7 @@ from megak3.kernels.activation import glu
 from megak3.kernels.attention import mla_attention
 from megak3.kernels.attn_res import attn_res
 from megak3.kernels.conv import short_conv
-from megak3.kernels.fp8 import enable_fp8
+from megak3.kernels.fp8 import Fp8Scaling, enable_fp8
 from megak3.kernels.kda import kda
 from megak3.kernels.linear import linear
 from megak3.kernels.loss import cross_entropy_sum
@@ -46,10 +46,10 @@ class Case(NamedTuple):
     """The relative RMS error allowed in bfloat16."""
 
 
-def check_kernels(findings: Findings, config: K3Config, fp8: bool) -> None:
+def check_kernels(findings: Findings, config: K3Config, fp8: Fp8Scaling | None) -> None:
     device = findings.mesh.device
     on_gpu = device.type == "cuda"
-    todo = list(cases(config if on_gpu else K3_TINY, device, fp8 and on_gpu).items())
+    todo = list(cases(config if on_gpu else K3_TINY, device, fp8 if on_gpu else None).items())
     first = int(os.environ.get("LOCAL_RANK", "0")) * 5 % len(todo)  # so a node's ranks share the compiling
     found = findings.attempt(lambda: {name: _try(case, device) for name, case in todo[first:] + todo[:first]})
     for name, _ in todo:
@@ -66,7 +66,7 @@ def check_kernels(findings: Findings, config: K3Config, fp8: bool) -> None:
         )
 
 
-def cases(config: K3Config, device: torch.device, fp8: bool) -> dict[str, Case]:
+def cases(config: K3Config, device: torch.device, fp8: Fp8Scaling | None) -> dict[str, Case]:
     """At the model's own widths, with few heads and experts."""
     row = Packing((300, 37, 431) if device.type == "cuda" else (20, 3, 41), device)
     tokens, hidden, mla, moe, activation = (
@@ -102,8 +102,8 @@ def cases(config: K3Config, device: torch.device, fp8: bool) -> dict[str, Case]:
         return kda(x[0], x[1], x[2], x[3], x[4], x[5], x[6], row, lower_bound=bound)[0]
 
     def scaled(x: Tensor, weight: Tensor) -> Tensor:
-        if weight.dtype == torch.bfloat16:
-            enable_fp8(weight)
+        if fp8 and weight.dtype == torch.bfloat16:
+            enable_fp8(weight, fp8)
         return linear(x, weight)
 
     rows, per_head = Input((tokens, hidden)), Input((tokens, heads, dim))

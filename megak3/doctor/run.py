@@ -38,7 +38,7 @@ def examine(recipe: Recipe, out: Path, shapes: K3Config, timeout: float) -> bool
         with findings.of("device"):
             host_gb_s = device.check_devices(findings)
         with findings.of("kernels"):
-            kernels.check_kernels(findings, shapes, recipe.fp8)
+            kernels.check_kernels(findings, shapes, recipe.fp8_scaling if recipe.fp8 else None)
         with findings.of("axes"):
             axes = network.check_axes(findings, recipe)
         with findings.of("links"):

@@ -32,7 +32,7 @@ class Backprop:
         materialize(model, mesh.device)
         for matrix in [p for p in model.parameters() if sharding_of(p).rule == "muon"]:
             if recipe.fp8 and min(matrix.shape[-2:]) >= NARROWEST:
-                enable_fp8(matrix)
+                enable_fp8(matrix, recipe.fp8_scaling)
             set_rule(matrix, recipe.optimizer.method)
         layout, shard_grads = mesh.layout, mesh.layout.zero == 2
         self.zero = Zero(

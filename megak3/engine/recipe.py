@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 
@@ -16,6 +16,7 @@ from megak3.engine.objective import NextToken, Objective
 from megak3.engine.recovery import RecoveryConfig
 from megak3.engine.store import MemoryConfig
 from megak3.errors import ConfigError
+from megak3.kernels.fp8 import Fp8Scaling
 from megak3.layers.config import require_positive
 from megak3.model import Architecture, K3Config, Model, k3_block
 from megak3.model.freezing import freeze_by_name
@@ -61,6 +62,8 @@ class Recipe:
     """Of weights and activations. Masters and gradients are at least float32."""
     fp8: bool = False
     """Run the large dense and expert matmuls in scaled FP8."""
+    fp8_scaling: Fp8Scaling = field(default="tensor", kw_only=True)
+    """With fp8: a scale for each token and each weight, or for blocks of 1 × 128 and 128 × 128."""
     qat: bool = False
     """Train the routed experts with MXFP4 weights and MXFP8 inputs, for `export --mxfp4`."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -90,6 +93,10 @@ class Recipe:
             raise ConfigError(f"fp8 needs dtype=bfloat16, not {self.dtype}")
         if self.optimizer.lr > torch.finfo(torch.float32).max and self.dtype != "float64":
             raise ConfigError(f"optimizer.lr={self.optimizer.lr} is too large for float32")
+        if self.fp8_scaling not in get_args(Fp8Scaling):
+            raise ConfigError(f"fp8_scaling={self.fp8_scaling!r} must be tensor or block")
+        if self.fp8_scaling == "block" and not self.fp8:
+            raise ConfigError("fp8_scaling=block does nothing without fp8; add --fp8")
         if self.fp8 and self.qat:
             raise ConfigError("fp8 would round the experts' MXFP4 weights again; choose fp8 or qat")
         if self.fp8 and self.lora.rank:

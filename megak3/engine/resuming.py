@@ -20,7 +20,17 @@ from megak3.paths import require_local
 Meta = dict[str, Any]
 
 # The settings that decide what a run learns from a given checkpoint on.
-_COURSE = ("optimizer", "recovery", "curriculum", "steps", "mtp_weight", "fp8", "qat", "freeze")
+_COURSE = (
+    "optimizer",
+    "recovery",
+    "curriculum",
+    "steps",
+    "mtp_weight",
+    "fp8",
+    "fp8_scaling",
+    "qat",
+    "freeze",
+)
 
 
 class Outset(NamedTuple):

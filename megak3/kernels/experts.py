@@ -13,10 +13,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from megak3.kernels._cuda import block_experts
 from megak3.kernels._cuda import experts as hopper
 from megak3.kernels._cuda.limits import why_not_gemm
 from megak3.kernels.activation import Activation, glu_reference
 from megak3.kernels.backend import choose
+from megak3.kernels.blockwise import round_columns, round_rows, round_weight
 from megak3.kernels.linear import accumulate_outer
 from megak3.kernels.qat import round_inner
 from megak3.kernels.rows import AddStackGrad, combine_rows, gather_rows, sort_rows, stack_groups
@@ -41,10 +43,11 @@ def experts_forward(
     """
     rows, row_weights = rows.contiguous(), row_weights.contiguous()
     if _choose(rows, ends, gate_up, down) in ("sm90", "meta"):
-        return hopper.forward(rows, row_weights, ends, gate_up, down, activation, tokens)
+        forward = block_experts.forward if format_of(down[0]).blockwise else hopper.forward
+        return forward(rows, row_weights, ends, gate_up, down, activation, tokens)
     rows = rows if tokens is None else gather_rows(rows, tokens)
     hidden = _product(rows, gate_up, ends, transposed=True)
-    inner = round_inner(glu_reference(hidden, activation, row_weights), activation)
+    inner = round_inner(_glu(hidden, row_weights, activation)[0], activation)
     return _product(inner, down, ends, transposed=True), hidden
 
 
@@ -67,12 +70,17 @@ def experts_backward(
     """
     grad_out, rows, hidden, row_weights = (x.contiguous() for x in (grad_out, rows, hidden, row_weights))
     if _choose(rows, ends, gate_up, down) in ("sm90", "meta"):
-        return hopper.backward(grad_out, rows, hidden, row_weights, ends, gate_up, down, activation, tokens)
+        backward = block_experts.backward if format_of(down[0]).blockwise else hopper.backward
+        return backward(grad_out, rows, hidden, row_weights, ends, gate_up, down, activation, tokens)
     if tokens is not None:
         grad_out, rows = gather_rows(grad_out, tokens), gather_rows(rows, tokens)
     *grads, grad_hidden, inner = frozen_backward(
         grad_out, hidden, row_weights, ends, gate_up, down, activation
     )
+    if format_of(down[0]).blockwise:
+        grad_hidden, rows, grad_out, inner = (
+            round_columns(x, ends) for x in (grad_hidden, rows, grad_out, inner)
+        )
     add_gate_up = partial(_add_outer, grad_hidden, rows, ends, stack_groups(down))
     return grads[0], grads[1], add_gate_up, partial(_add_outer, grad_out, inner, ends, stack_groups(down))
 
@@ -93,12 +101,11 @@ def frozen_backward(
     if _choose(grad_out, ends, gate_up, down) in ("sm90", "meta"):
         return hopper.frozen_backward(grad_out, hidden, row_weights, ends, gate_up, down, activation, tokens)
     grad_out = grad_out if tokens is None else gather_rows(grad_out, tokens)
-    leaves = hidden.detach().requires_grad_(), row_weights.detach().requires_grad_()
-    with torch.enable_grad():
-        inner = glu_reference(leaves[0], activation, leaves[1])
-    grad_hidden, grad_row_weights = torch.autograd.grad(inner, leaves, _product(grad_out, down, ends))
+    inner, grad_hidden, grad_row_weights = _glu(
+        hidden, row_weights, activation, _product(grad_out, down, ends)
+    )
     grad_rows = _product(grad_hidden, gate_up, ends)
-    return grad_rows, grad_row_weights, grad_hidden, round_inner(inner.detach(), activation)
+    return grad_rows, grad_row_weights, grad_hidden, round_inner(inner, activation)
 
 
 def _choose(rows: Tensor, ends: Tensor, gate_up: Sequence[Tensor], down: Sequence[Tensor]) -> str:
@@ -111,10 +118,31 @@ def _choose(rows: Tensor, ends: Tensor, gate_up: Sequence[Tensor], down: Sequenc
         raise ValueError(f"the rows are {rows.dtype} but the weights {dtypes.pop()}; convert one of them")
     if ends.dtype != torch.int32 or len(ends) != sum(map(len, down)):
         raise ValueError(f"ends is {ends.dtype} {tuple(ends.shape)}; expected one int32 for each expert")
+    form = format_of(down[0])
+    if form.blockwise != format_of(gate_up[0]).blockwise:
+        raise ValueError("only one of gate_up and down is in block-scaled FP8; enable it for both")
+    if form.blockwise and not all(map(form.is_scaled, [*gate_up, *down])):
+        return "reference"
     reason = next(filter(None, map(why_not_gemm, [*gate_up, *down])), None)
     if (backend := choose("experts", rows, sm90=reason, triton=None)) in ("triton", "reference"):
-        format_of(down[0]).is_scaled(down[0])  # says so, if FP8 was asked for
+        form.is_scaled(down[0])  # says so, if FP8 was asked for
     return backend
+
+
+def _glu(
+    hidden: Tensor, row_weights: Tensor, activation: Activation, grad: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    """The weighted activation. Given its gradient, also those of `hidden` and `row_weights`."""
+    if choose("experts", hidden) == "triton":
+        from megak3.kernels._triton.grouped import weighted_glu
+
+        return weighted_glu(hidden, row_weights, activation, grad)
+    if grad is None:
+        return (glu_reference(hidden, activation, row_weights),)
+    leaves = hidden.detach().requires_grad_(), row_weights.detach().requires_grad_()
+    with torch.enable_grad():
+        inner = glu_reference(leaves[0], activation, leaves[1])
+    return inner.detach(), *torch.autograd.grad(inner, leaves, grad)
 
 
 def _row_slices(ends: Tensor) -> list[slice]:
@@ -123,15 +151,17 @@ def _row_slices(ends: Tensor) -> list[slice]:
 
 @torch.no_grad()
 def _product(x: Tensor, stacks: Sequence[Tensor], ends: Tensor, *, transposed: bool = False) -> Tensor:
-    out = x.new_zeros(len(x), stacks[0].shape[1 if transposed else 2])
+    form = format_of(stacks[0])  # borrowed experts are in the format of a rank's own
+    fused, shape = choose("experts", x) == "triton", (len(x), stacks[0].shape[1 if transposed else 2])
+    x, out = round_rows(x) if form.blockwise else x, x.new_empty(shape) if fused else x.new_zeros(shape)
     for stack, groups in zip(stacks, stack_groups(stacks), strict=True):
-        values = format_of(stacks[0]).operand(stack)  # borrowed experts are in the format of a rank's own
+        values = round_weight(stack) if form.blockwise else form.operand(stack)
         values = values.mT if transposed else values
-        if choose("experts", x) != "triton":
+        if not fused:
             for matrix, rows in zip(values, _row_slices(ends)[groups.start :], strict=False):
                 out[rows] = x[rows] @ matrix
         elif groups:
-            from megak3.kernels._triton.experts import product
+            from megak3.kernels._triton.grouped import product
 
             product(x, values, out, ends, groups)
     return out
@@ -140,7 +170,7 @@ def _product(x: Tensor, stacks: Sequence[Tensor], ends: Tensor, *, transposed: b
 @torch.no_grad()
 def _add_outer(dy: Tensor, x: Tensor, ends: Tensor, groups: list[range], stack: int, buffer: Tensor) -> None:
     if choose("experts", x) == "triton":
-        from megak3.kernels._triton.experts import add_outer
+        from megak3.kernels._triton.grouped import add_outer
 
         add_outer(buffer, dy, x, ends, groups[stack])
     else:

@@ -33,6 +33,7 @@ class Epilogue(NamedTuple):
     alpha: float = 1.0  # multiplies a product of float16 operands
     beta: float = 0.0
     gamma: float = 0.0
+    out_scales: tuple[Tensor | None, Tensor | None] = None, None  # of out and second_out, in block-scaled FP8
 
 
 def gemm(
@@ -48,20 +49,22 @@ def gemm(
 ) -> None:
     """Run `job` on `groups` of the rows. b is [groups, k, n] if `b_rows_summed`, else [groups, n, k].
 
-    All tensors are contiguous. FP8 operands whose rows are summed over come from `transpose`.
+    All tensors are contiguous. FP8 operands whose rows are summed over come from `transpose`. With block
+    scales, only ADD_OUTER sums over rows, and the gated jobs write what the next GEMM reads in FP8.
     """
     if not (groups and len(a.values if isinstance(a, Scaled) else a)):
         return
+    kind = "experts" if isinstance(a, Tensor) else "block_fp8" if a.blockwise else "fp8"
     a, a_scales = _unpack(a, rows_summed=job == Job.ADD_OUTER)
     b, b_scale = _unpack(b, rows_summed=b_rows_summed)
     if out.is_meta:
-        return _cost(job, a, b, out, len(groups) / len(ends), epilogue or Epilogue())
+        return _cost(job, kind, a, b, out, len(groups) / len(ends), epilogue or Epilogue())
     from megak3.kernels._cuda.gemm import launch
 
     launch(job, (a, a_scales), (b, b_scale), out, ends, groups, epilogue or Epilogue(), b_rows_summed)
 
 
-def _cost(job: Job, a: Tensor, b: Tensor, out: Tensor, share: float, epilogue: Epilogue) -> None:
+def _cost(job: Job, kind: str, a: Tensor, b: Tensor, out: Tensor, share: float, epilogue: Epilogue) -> None:
     """The groups are taken to have their `share` of the rows."""
 
     def theirs(*tensors: Tensor | None) -> list[Tensor]:
@@ -72,7 +75,7 @@ def _cost(job: Job, a: Tensor, b: Tensor, out: Tensor, share: float, epilogue: E
     else:
         tensors = [b, *theirs(a, out, out if job == Job.ADD else None, epilogue.second_out, epilogue.saved)]
         flops = 2 * a.numel() * out.shape[-1] * (2 if job == Job.GLU else 1)
-    ledger().launch(tensors, **{"fp8" if a.itemsize == 1 else "experts": flops * share})
+    ledger().launch(tensors, **{kind: flops * share})
 
 
 def _unpack(x: Tensor | Scaled, *, rows_summed: bool) -> tuple[Tensor, Tensor | None]:

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megak3.kernels._cuda.linear_fp8 import Input
+from megak3.kernels._cuda.linear_fp8 import BlockInput, Input
 from megak3.kernels.backend import ledger, wide
-from megak3.kernels.weight import format_of, operand, weight_grad
+from megak3.kernels.blockwise import round_columns, round_rows, round_weight
+from megak3.kernels.weight import AddInto, format_of, operand, weight_grad
 
 __all__ = ["accumulate_outer", "linear", "linears"]
 
@@ -56,30 +57,70 @@ def _wide_product(x: Tensor, weight: Tensor) -> Tensor:
     return x.to(dtype) @ weight.T.to(dtype)
 
 
+class _Plain:
+    """An operand, x or its output's gradient, with the three GEMMs in its own dtype."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.x = x
+
+    def project(self, weight: Tensor) -> Tensor:
+        return self.x @ self._matrix(weight).T
+
+    def project_back(self, weight: Tensor, onto: Tensor | None) -> Tensor:
+        return self.x @ self._matrix(weight) if onto is None else onto.addmm_(self.x, self._matrix(weight))
+
+    def outer(self, other: "_Plain") -> AddInto:
+        return partial(accumulate_outer, dy=self.x, x=other.x)
+
+    def _matrix(self, weight: Tensor) -> Tensor:
+        return operand(weight)
+
+
+class _Rounded(_Plain):
+    """The reference for block-scaled FP8."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.x = round_rows(x)
+
+    def outer(self, other: _Plain) -> AddInto:
+        return partial(accumulate_outer, dy=round_columns(self.x), x=round_columns(other.x))
+
+    def _matrix(self, weight: Tensor) -> Tensor:
+        return round_weight(weight)
+
+
+def _kind(weight: Tensor) -> type:
+    """The class of the operands that this weight multiplies."""
+    if (form := format_of(weight)).is_scaled(weight):
+        return BlockInput if form.blockwise else Input
+    return _Rounded if form.blockwise else _Plain
+
+
+def _prepared(kind: type, x: Tensor, *, rows: bool, columns: bool) -> Any:
+    """`rows` and `columns` say which of its dimensions the GEMMs will sum along."""
+    return BlockInput(x, rows=rows, columns=columns) if kind is BlockInput else kind(x)
+
+
 class _Linears(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, wide_output: bool, *weights: Tensor) -> tuple[Tensor, ...]:
         check_operands(x, weights)
-        ctx.weights, ctx.fp8 = weights, [not wide_output and format_of(w).is_scaled(w) for w in weights]
+        ctx.weights, ctx.kinds = weights, [_Plain if wide_output else _kind(w) for w in weights]
         ctx.save_for_backward(x if any(ctx.needs_input_grad[2:]) else None)
         if wide_output:
             return tuple(_wide_product(x, operand(weight)) for weight in weights)
-        x8: Any = any(ctx.fp8) and Input(x)
-        return tuple(
-            x8.project(w) if fp8 else x @ operand(w).T for w, fp8 in zip(weights, ctx.fp8, strict=True)
-        )
+        inputs = {kind: _prepared(kind, x, rows=True, columns=False) for kind in dict.fromkeys(ctx.kinds)}
+        return tuple(inputs[kind].project(w) for w, kind in zip(weights, ctx.kinds, strict=True))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (x,) = ctx.saved_tensors
-        x8 = x is not None and any(ctx.fp8) and Input(x)
-        dx, weight_grads = None, []
-        for grad, weight, fp8 in zip(grads, ctx.weights, ctx.fp8, strict=True):
-            dy: Any = Input(grad) if fp8 else grad.to(weight.dtype)
-            if ctx.needs_input_grad[0] and fp8:
+        (x,), needs_dx = ctx.saved_tensors, ctx.needs_input_grad[0]
+        dx, inputs, weight_grads = None, {}, list[Tensor | None]()
+        for grad, weight, kind in zip(grads, ctx.weights, ctx.kinds, strict=True):
+            dy = _prepared(kind, grad.to(weight.dtype), rows=needs_dx, columns=weight.requires_grad)
+            if needs_dx:
                 dx = dy.project_back(weight, onto=dx)
-            elif ctx.needs_input_grad[0]:
-                dx = dy @ operand(weight) if dx is None else dx.addmm_(dy, operand(weight))
-            add_into = dy.outer(x8) if fp8 else partial(accumulate_outer, dy=dy, x=x)
-            weight_grads.append(weight_grad(weight, add_into))
+            if weight.requires_grad and kind not in inputs:
+                inputs[kind] = _prepared(kind, x, rows=False, columns=True)
+            weight_grads.append(weight_grad(weight, dy.outer(inputs[kind])) if weight.requires_grad else None)
         return dx, None, *weight_grads

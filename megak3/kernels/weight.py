@@ -20,12 +20,16 @@ GradSink = Callable[[AddInto, bool], None]
 
 
 class Scaled(NamedTuple):
-    """FP8 values, and the float32 factors that restore them."""
+    """FP8 values, and what restores them: float32 factors, or the uint8 exponents of `blockwise.py`."""
 
     values: Tensor
     scales: Tensor
     layout: Literal["rows", "transposed"]
-    """rows: a scale for each row. transposed: blocks [width, 128 rows], all on one scale."""
+    """rows: as they came. transposed: blocks [width, 128 rows]. These share one factor; rows do not."""
+
+    @property
+    def blockwise(self) -> bool:
+        return self.scales.dtype == torch.uint8
 
 
 class WeightFormat:
@@ -33,6 +37,9 @@ class WeightFormat:
 
     rounds = False
     """`on_update` changes the values, so they are not their master's even in its dtype."""
+
+    blockwise = False
+    """The GEMMs' operands are rounded as in `blockwise.py`: by its kernels if `is_scaled`, else in torch."""
 
     def operand(self, weight: Tensor) -> Tensor:
         """The values, for an op that multiplies in the activations' dtype."""

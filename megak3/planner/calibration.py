@@ -71,6 +71,7 @@ def calibrate(peak_tflops: float | None = None, nvlink_gb_s: float = 450.0) -> G
         ]
     launches = dry_run(tiny, RANKS, 0, Cluster(start)).launches
     rates = fit(samples, start.rates) | {"host_launches": launches / rehearse(tiny, RANKS, 0).compute_seconds}
+    rates["block_fp8"] = rates["fp8"] * start.rates["block_fp8"] / start.rates["fp8"]  # no run has it
 
     source = f"`megak3 calibrate` on {properties.name}, torch {torch.__version__}"
     rates = {kind: float(f"{rate:.4g}") for kind, rate in rates.items()}

@@ -17,6 +17,7 @@ FLOPS = (
     "matmul",
     "experts",
     "fp8",
+    "block_fp8",
     "attention",
     "attention_backward",
     "long_attention_backward",
@@ -26,7 +27,7 @@ FLOPS = (
 )
 WORK = (*FLOPS, "bytes", "launches")
 """What a kernel's time is made of: its FLOPs, the bytes that it reads and writes, and its launch."""
-SIBLINGS = {"fp8": "experts", "long_attention_backward": "attention_backward"}
+SIBLINGS = {"fp8": "experts", "block_fp8": "fp8", "long_attention_backward": "attention_backward"}
 """A file that lacks one of these rates gets it from the other, in the H100's proportion."""
 
 PLANNABLE = {name.lower(): sheet for name, sheet in DATA_SHEETS.items() if sheet.memory_gib}

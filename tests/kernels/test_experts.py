@@ -24,7 +24,7 @@ def by_definition(rows, weights, sizes, gate_up, down, activation):
     return torch.cat(outs) * weights[:, None]
 
 
-def errors(stacks, latent, width, dtype, device, *, activation=SITU, gathered=False, spare=9, fp8=False):
+def errors(stacks, latent, width, dtype, device, *, activation=SITU, gathered=False, spare=9, fp8=None):
     """The relative errors of the output and of every gradient. The spare rows hold NaN."""
     torch.manual_seed(0)
     sizes, counts = [size for stack in stacks for size in stack], [len(stack) for stack in stacks]
@@ -38,7 +38,7 @@ def errors(stacks, latent, width, dtype, device, *, activation=SITU, gathered=Fa
     tokens = torch.randint(used, (used + spare,), device=device) if gathered else None
     matrices = gate_up.split(counts), down.split(counts)
     if fp8:
-        enable_fp8(matrices[0][0]), enable_fp8(matrices[1][0])
+        enable_fp8(matrices[0][0], fp8), enable_fp8(matrices[1][0], fp8)
 
     out, hidden = experts_forward(rows, weights, ends, *matrices, activation, tokens=tokens)
     hidden[used:] = torch.nan
@@ -69,6 +69,23 @@ def test_reference_matches_the_definition(activation, gathered):
 @pytest.mark.parametrize("stacks", [UNEVEN, ([130], [])])
 def test_triton_matches_the_definition(fused, poisoned, stacks):
     assert errors(stacks, 72, 40, torch.float32, fused).max() < 1e-5
+
+
+def test_tritons_large_tiles_match_the_definition(fused, poisoned):
+    """Two tiles across, and more than a band of them down."""
+    from megak3.kernels._triton.grouped import add_outer, product
+
+    torch.manual_seed(0)
+    x, dy, stack = (
+        torch.randn(shape, device=fused).half() for shape in [(900, 48), (900, 272), (3, 48, 272)]
+    )
+    sizes, ends = [800, 0, 100], torch.tensor([800, 800, 900], dtype=torch.int32, device=fused)
+    product(x, stack, out := torch.empty_like(dy), ends, range(3))
+    add_outer(buffer := torch.ones(3, 48, 272, device=fused), x, dy, ends, range(3))
+    parts = x.double().split(sizes)
+    assert relative_error(out, torch.cat([a @ b for a, b in zip(parts, stack.double(), strict=True)])) < 1e-3
+    outers = [a.T @ b for a, b in zip(parts, dy.double().split(sizes), strict=True)]
+    assert relative_error(buffer, 1 + torch.stack(outers)) < 1e-5
 
 
 @pytest.mark.parametrize("spare", [0, 5])
@@ -104,18 +121,33 @@ def test_bfloat16_matches_the_definition(poisoned, stacks, latent, width, option
 )
 def test_fp8_is_within_its_rounding(poisoned, stacks, latent, width, gathered):
     """Rounding to E4M3 costs 2.7% for each operand, and a result depends on six or so."""
-    found = errors(stacks, latent, width, torch.bfloat16, "cuda", gathered=gathered, fp8=True)
+    found = errors(stacks, latent, width, torch.bfloat16, "cuda", gathered=gathered, fp8="tensor")
+    assert found.min() > 0.02 and found.max() < 0.09
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_block_fp8_is_within_its_rounding(poisoned, device):
+    found = errors(UNEVEN, 256, 128, torch.bfloat16, device, gathered=True, fp8="block")
     assert found.min() > 0.02 and found.max() < 0.09
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize(
+    ("stacks", "latent", "width"), [(UNEVEN, 96, 40), (([3000, 0, 129], [700]), 1024, 768)]
+)
+def test_other_gpus_path_matches_the_definition(monkeypatch, poisoned, stacks, latent, width):
+    monkeypatch.setenv("MEGAK3_KERNELS", "portable")
+    assert errors(stacks, latent, width, torch.bfloat16, "cuda", gathered=True).max() < 6e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [None, "tensor", "block"])
 def test_repeats_exactly_and_never_waits_for_the_gpu(fp8):
     ids = torch.randint(8, (20000, 1), device="cuda")
     shapes = (20000, 512), (8, 1024, 512), (8, 512, 512)
     x, gate_up, down = (torch.randn(shape, device="cuda", dtype=torch.bfloat16) / 4 for shape in shapes)
     if fp8:
-        enable_fp8(gate_up), enable_fp8(down)
+        enable_fp8(gate_up, fp8), enable_fp8(down, fp8)
 
     def run():
         tokens, position, counts = sort_rows(ids, 8)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megak3.kernels.activation import Activation, glu_reference
-from megak3.kernels.fp8 import enable_fp8
+from megak3.kernels.fp8 import Fp8Scaling, enable_fp8
 from megak3.kernels.weight import set_grad_sink
 from megak3.parallel.expert.compute import Experts
 from megak3.parallel.expert.local import LocalExperts
@@ -23,18 +23,21 @@ SHAPES = {"K3": (8192, 28, 16, 3584, 3072), "k3-3b": (16384, 96, 8, 1024, 768)}
 
 def cases() -> Iterator[Case]:
     for name, shape in SHAPES.items():
-        yield _case(f"Routed experts, {name}", *shape, fp8=False)
-        yield _case(f"Routed experts, {name}, FP8", *shape, fp8=True)
+        yield _case(f"Routed experts, {name}", *shape, fp8=None)
+        yield _case(f"Routed experts, {name}, FP8", *shape, fp8="tensor")
+        yield _case(f"Routed experts, {name}, FP8 blocks", *shape, fp8="block")
 
 
-def _case(name: str, tokens: int, experts: int, slots: int, latent: int, width: int, *, fp8: bool) -> Case:
+def _case(
+    name: str, tokens: int, experts: int, slots: int, latent: int, width: int, *, fp8: Fp8Scaling | None
+) -> Case:
     weights, ids = torch.rand(tokens, experts, device="cuda").topk(slots)
     stacks = randn(experts, 2 * width, latent, scale=0.02), randn(experts, latent, width, scale=0.02)
     for stack in stacks:
         buffer = torch.zeros_like(stack, dtype=torch.float32)
         set_grad_sink(stack, lambda add_into, now, buffer=buffer: add_into(buffer))
         if fp8:
-            enable_fp8(stack)
+            enable_fp8(stack, fp8)
 
     def ours(x: Tensor, weights: Tensor) -> Tensor:
         return LocalExperts.apply(x, ids, weights, Experts(stacks[0], stacks[1], Activation()), *stacks)

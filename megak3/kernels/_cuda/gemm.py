@@ -13,9 +13,10 @@ from megak3.kernels._cuda import nvrtc
 from megak3.kernels.activation import Activation
 from megak3.kernels.ahead import left_out
 from megak3.kernels.backend import chip
+from megak3.kernels.blockwise import LEAST_EXPONENT
 from megak3.kernels.grouped_gemm import Epilogue, Job
 
-SHARED_BYTES = 225 * 1024
+SHARED_BYTES, BLOCKWISE_SHARED_BYTES = 225 * 1024, 227 * 1024
 THREADS = 384
 FAR = 2**30
 SHALLOW_BYTES = 4096  # up to this depth, hiding the epilogue gains more than larger tiles do
@@ -29,6 +30,11 @@ class Variant(NamedTuple):
     output: torch.dtype
     alternate: bool
     activation: Activation
+    blockwise: bool = False
+
+    @property
+    def shared_bytes(self) -> int:
+        return BLOCKWISE_SHARED_BYTES if self.blockwise else SHARED_BYTES
 
 
 def launch(
@@ -43,11 +49,12 @@ def launch(
 ) -> None:
     """The arguments are those of `gemm`, each operand with its scales if it has any."""
     (a, a_scales), (b, b_scale) = left, right
-    activation, row_weights, second_out, saved, row_sums, *coefficients = epilogue
+    activation, row_weights, second_out, saved, row_sums, *coefficients, out_scales = epilogue
+    blockwise = a_scales is not None and a_scales.dtype == torch.uint8
     (m, n), k = out.shape[-2:], a.shape[-1]
     shallow = job != Job.ADD_OUTER and k * a.itemsize <= SHALLOW_BYTES
-    alternate = shallow or job in (Job.GLU_BACKWARD, Job.SYMMETRIC, Job.POLYNOMIAL)
-    variant = Variant(job, b_rows_summed, a.dtype, out.dtype, alternate, activation)
+    alternate = not blockwise and (shallow or job in (Job.GLU_BACKWARD, Job.SYMMETRIC, Job.POLYNOMIAL))
+    variant = Variant(job, b_rows_summed, a.dtype, out.dtype, alternate, activation, blockwise)
 
     device = out.device
     if left_out(_kernel, variant, device.index):
@@ -55,26 +62,26 @@ def launch(
     nvrtc.enter_context(device)
     claimed = ends.new_zeros(1)
     problem = struct.pack(  # as Problem in gemm_sm90.cu
-        "128s128s128s128s128s6Q3f5i48x",
+        "128s128s128s128s128s8Q3f5i32x",
         *(_matrix(a, 64), _matrix(b, 64), _matrix(out, 16)),
         _matrix(out, 64, box_bytes=32) if job >= Job.SYMMETRIC else _matrix(second_out, 16),
         _matrix(saved, 16),
         *(
             0 if x is None else x.data_ptr()
-            for x in (ends, claimed, a_scales, b_scale, row_weights, row_sums)
+            for x in (ends, claimed, a_scales, b_scale, *out_scales, row_weights, row_sums)
         ),
         *coefficients,
         *(groups[0], groups[-1], m, n, k),
     )
     blocks = chip(device).processors // 2 * 2  # they work in pairs
-    nvrtc.launch(_kernel(variant, device.index), device, blocks, THREADS, SHARED_BYTES, problem)
+    nvrtc.launch(_kernel(variant, device.index), device, blocks, THREADS, variant.shared_bytes, problem)
 
 
 def compile_variant(variant: Variant) -> bytes:
     """The cubin. Needs no GPU."""
-    job, b_rows_summed, inputs, output, alternate, activation = variant
+    job, b_rows_summed, inputs, output, alternate, activation, blockwise = variant
     fp8, outer = inputs.itemsize == 1, b_rows_summed and job >= Job.ADD_OUTER
-    count = 64 if alternate else 128  # wgmma names each of its accumulators
+    count = 64 if alternate or blockwise else 128  # wgmma names each of its accumulators
     kind = f"k{32 // inputs.itemsize}.f32.{PTX_TYPES[inputs]}.{PTX_TYPES[inputs]}"
     transposes = "" if fp8 else f", {outer:d}, {b_rows_summed:d}"
     numbers = ", ".join(f"%{i}" for i in range(count))
@@ -85,27 +92,29 @@ def compile_variant(variant: Variant) -> bytes:
         "JOB": job.value,
         "B_ROWS_SUMMED": int(b_rows_summed),
         "FP8": int(fp8),
-        "SCALED": int(inputs != torch.bfloat16),
+        "SCALED": int(inputs != torch.bfloat16 and not blockwise),
+        "BLOCKWISE": int(blockwise),
+        "LEAST_EXPONENT": LEAST_EXPONENT,
         "HALF_OUTPUT": int(output == torch.float16),
         "ALTERNATE": int(alternate),
         "GATE_CAP": activation.gate_cap or 0,
         "UP_CAP": activation.up_cap or 0,
-        "SHARED_BYTES": SHARED_BYTES,
+        "SHARED_BYTES": variant.shared_bytes,
         "WGMMA(sums, a, b, keep)": f'asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0; '
         f"wgmma.mma_async.sync.aligned.m64n{2 * count}{kind} {{{numbers}}}, %{count}, %{count + 1}, "
         f'p, 1, 1{transposes}; }}" : {registers} : "l"(a), "l"(b), "r"(keep))',
     }
-    return nvrtc.compile_cubin(("sm90.cuh", "gemm_sm90.cu"), defines, "sm_90a")
+    return nvrtc.compile_cubin(("sm90.cuh", "e4m3.cuh", "gemm_sm90.cu"), defines, "sm_90a")
 
 
 def _name(variant: Variant) -> str:
-    return f"gemm_{PTX_TYPES[variant.inputs]}_{variant.job.name.lower()}"
+    return f"gemm_{PTX_TYPES[variant.inputs]}_{variant.job.name.lower()}" + "_blockwise" * variant.blockwise
 
 
 @functools.cache
 def _kernel(variant: Variant, device: int) -> driver.CUfunction:
     nvrtc.enter_context(torch.device("cuda", device))
-    return nvrtc.load(compile_variant(variant), _name(variant), SHARED_BYTES)
+    return nvrtc.load(compile_variant(variant), _name(variant), variant.shared_bytes)
 
 
 def _matrix(x: Tensor | None, box_rows: int, box_bytes: int = 128) -> bytes:

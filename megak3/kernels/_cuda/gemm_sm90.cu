@@ -6,6 +6,9 @@
 // the other's multiplications. Blocks work in pairs on neighbouring tiles, and each loads half of the operand
 // that they share. Pairs claim tiles from a counter: with fixed shares they drift apart and stop meeting in
 // L2. Results do not depend on who claims what. gemm.py defines the other names in capitals.
+//
+// With block-scaled FP8 (BLOCKWISE), three more warps bring each step's scales into the ring. The tensor
+// cores sum one step at a time, and a team adds that to its float32 sums while the other team multiplies.
 
 constexpr bool GATED = JOB == GLU || JOB == GLU_BACKWARD, MIRRORED = JOB == SYMMETRIC || JOB == POLYNOMIAL;
 constexpr bool OUTER = JOB == ADD_OUTER || MIRRORED && B_ROWS_SUMMED;  // a's rows are summed over too
@@ -20,17 +23,22 @@ constexpr int BOX_BYTES = 64 * 128, SLOT_BYTES = 16 * 128, STAGE_BYTES = (A_BOXE
 constexpr int IN_SLOTS = JOB == GLU_BACKWARD ? 2 : JOB == POLYNOMIAL, OUT_SLOTS = 2;
 constexpr int WARP_BYTES = (IN_SLOTS + OUT_SLOTS) * SLOT_BYTES;
 constexpr int STAGES = (SHARED_BYTES - 1024 - 8 * WARP_BYTES) / STAGE_BYTES;
+constexpr int SCALE_WARPS = 3, SCALE_BYTES = 128 + 2 * 256;  // an exponent for a's rows, bfloat16 for b's
+static_assert(!BLOCKWISE || !ALTERNATE && STAGES >= SCALE_WARPS);
+static_assert(!BLOCKWISE || STAGES * (STAGE_BYTES + SCALE_BYTES) + 8 * WARP_BYTES + 384 <= SHARED_BYTES);
 
 struct Problem {
   Matrix a, b, out, second_out, saved;
   const int* ends;
   int* claimed;
-  const float *a_scales, *b_scale, *row_weights;
+  const void *a_scales, *b_scales;  // floats, or with BLOCKWISE the exponents that blockwise.py describes
+  u8 *out_scales, *second_scales;
+  const float* row_weights;
   float *row_sums, alpha, beta, gamma;
   int first_group, last_group, m, n, k;  // the groups' rows stand in for m, or for k in an outer product
 };
 
-// Shared memory: the stages, each warp's slots, barriers, and tickets. Also a warp's place in the ring.
+// Shared memory: the stages, each warp's slots, barriers, tickets and scales. Also a warp's place in it.
 struct Ring {
   u32 base, stage = 0, lap = 0;
   DEVICE u32 slots(int warp) { return base + STAGES * STAGE_BYTES + warp * WARP_BYTES; }
@@ -39,7 +47,8 @@ struct Ring {
   DEVICE Barrier emptied() { return barriers()[STAGES + stage]; }
   DEVICE Barrier slots_filled(int warp) { return barriers()[2 * STAGES + warp]; }
   DEVICE Barrier ticket_sent(u32 i) { return barriers()[2 * STAGES + 8 + i % TICKETS]; }
-  DEVICE u32 ticket(u32 i) { return slots(8) + 512 + i % TICKETS * 4; }
+  DEVICE u32 ticket(u32 i) { return slots(8) + 320 + i % TICKETS * 4; }
+  DEVICE u32 scales() { return slots(8) + 384 + stage * SCALE_BYTES; }
   DEVICE void advance() { if (++stage == STAGES) stage = 0, lap ^= 1; }
   DEVICE void skip(u32 steps) { stage += steps, lap ^= stage / STAGES & 1, stage %= STAGES; }
 };
@@ -124,6 +133,41 @@ DEVICE void load_tiles(const Problem& p, Ring ring) {
   }
 }
 
+// The warps take the steps in turn, so each has three steps' time for its loads. Rows and columns beyond the
+// matrix repeat its last ones.
+DEVICE void load_scales(const Problem& p, Ring ring, int turn) {
+  u32 lane = threadIdx.x % 32;
+  for (Tile t(p); t.next(p, ring);) {
+    _Pragma("unroll 1") for (int step = 0; step < t.steps; step++, ring.advance()) {
+      if (turn-- > 0) continue;
+      turn = SCALE_WARPS - 1;
+      u64 block = OUTER ? t.start / TILE_K + t.group + step : step;
+      const u8 *a = (const u8*)p.a_scales + block * p.m, *b = (const u8*)p.b_scales;
+      u32 rows = 0, columns[OUTER ? 4 : 1];
+      UNROLL for (int i = 0; i < 4; i++)
+        rows |= __ldg(a + min(t.row + 4 * int(lane) + i, (OUTER ? p.m : t.end) - 1)) << 8 * i;
+      // Each column's scale over the next step's, in the order in which the teams' lanes hold their sums.
+      if (OUTER) UNROLL for (int i = 0; i < 4; i++) {
+        const u8* at = b + block * p.n + min(t.column + int(lane / 4 * 32 + i * 8 + lane % 4 * 2), p.n - 2);
+        columns[i] = load_powers(at);
+        if (step + 1 < t.steps) columns[i] = divide_powers(columns[i], load_powers(at + p.n));
+      } else {
+        int across = (p.n + 127) / 128, matrix = t.group - p.first_group, at = t.column / 128;
+        if (JOB == GLU) matrix = 2 * matrix + lane % 2;
+        else at += lane % 2;
+        columns[0] = __ldg(b + (matrix * across + min(at, across - 1)) * t.steps + step) << 23;
+      }
+      ring.emptied().wait(ring.lap ^ 1);
+      PTX("st.shared.b32 [%0], %1;" ::"r"(ring.scales() + 4 * lane), "r"(rows));
+      UNROLL for (int i = 0; i < (OUTER ? 4 : 1); i++)
+        PTX("st.shared.b32 [%0], %1;"
+            ::"r"(ring.scales() + 128 + (OUTER ? 16 : 4) * lane + 4 * i), "r"(columns[i]));
+      __syncwarp();
+      if (lane == 0) ring.filled().arrive();
+    }
+  }
+}
+
 using Sums = float[B_BOXES * 32];  // a lane's share of 64 rows of the tile
 
 // Named barrier 1 + team is that team's turn.
@@ -150,6 +194,56 @@ DEVICE void multiply(Sums (&sums)[TEAM_BOXES], int steps, int team, Ring& ring) 
     UNROLL for (float& sum : part) PTX("" : "+f"(sum) :);  // no read may move above the wait
   if (lane < 2) previous.arrive_in(lane);
 }
+
+#if BLOCKWISE
+DEVICE void rescale(float* sums, const u32 (&pairs)[16]) {
+  UNROLL for (int i = 0; i < 64; i++) sums[i] *= unpack(pairs[i / 4], i % 2);
+}
+
+// The tensor cores keep only about 14 bits of an FP8 sum, and a step has scales of its own. So each half of
+// the tile is multiplied into `part`, and is then added to the sums, with one instruction for each.
+//
+// In an outer product every column has a scale too. The sums are then held in units of that scale, and move
+// to the next step's units while the other half multiplies. Powers of two make that exact.
+DEVICE void multiply_blockwise(Sums& sums, int steps, int warp, Ring& ring) {
+  u32 lane = threadIdx.x % 32, team = warp / 4, pairs[16] = {};
+  float part[64];
+  UNROLL for (float& sum : sums) sum = 0;
+  _Pragma("unroll 1") for (int left = steps; left > 0; left--) {
+    u32 a = (ring.base & 0x3ffff) / 16 + uniform(ring.stage) * (STAGE_BYTES / 16);
+    u32 b = a + A_BOXES * BOX_BYTES / 16, scales = ring.scales(), exponents[2];
+    Barrier emptied = ring.emptied();
+    ring.filled().wait(ring.lap);
+    UNROLL for (int half = 0; half < 2; half++) {
+      PTX("wgmma.fence.sync.aligned;" ::);
+      UNROLL for (int quarter = 0; quarter < 4; quarter++)
+        WGMMA(part, operand(a + team * BOX_BYTES / 16, false, quarter),
+              operand(b + half * 2 * BOX_BYTES / 16, false, quarter), quarter);
+      PTX("wgmma.commit_group.sync.aligned;" ::);
+      if (half == 0) UNROLL for (int i = 0; i < 2; i++)
+        PTX("ld.shared.u8 %0, [%1];" : "=r"(exponents[i]) : "r"(scales + 16 * warp + lane / 4 + 8 * i));
+      float factors[2], of_b = 1;
+      if (OUTER) {
+        rescale(sums + 64 * (1 - half), pairs);
+        ring.filled().wait(ring.lap);  // returns at once, but keeps the assembler from delaying the above
+        UNROLL for (int i = 0; i < 16; i += 4)
+          PTX("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+              : FOUR("=r") : "r"(scales + 128 + 256 * half + 16 * i + lane % 4 * 16));
+      } else {
+        PTX("ld.shared.f32 %0, [%1];" : "=f"(of_b) : "r"(scales + 128 + 4 * half));
+      }
+      UNROLL for (int i = 0; i < 2; i++) factors[i] = __uint_as_float(exponents[i] << 23) * of_b;
+      if (half == 1) ring.advance();
+      PTX("wgmma.wait_group.sync.aligned 0;" ::);
+      UNROLL for (float& x : part) PTX("" : "+f"(x) :);  // no read may move above the wait
+      if (half == 1 && lane < 2) emptied.arrive_in(lane);
+      UNROLL for (int i = 0; i < 64; i++)
+        sums[64 * half + i] = fmaf(part[i], factors[i / 2 % 2], sums[64 * half + i]);
+    }
+  }
+  if (OUTER) rescale(sums + 64, pairs);
+}
+#endif
 
 struct Capped {
   float value, slope;
@@ -192,6 +286,19 @@ struct Epilogue {
   }
   DEVICE void send(const Matrix& to, Box at, const Fragment& x) {
     send(to, at, [&](u32 slot) { x.write(slot); });
+  }
+
+  // 128 columns, which end with those `at`, go out in FP8 with a scale for each row.
+  DEVICE void send_scaled(const Matrix& to, u8* scales, Piece at, int shift, const Fragment (&x)[2]) {
+    float factors[2];
+    UNROLL for (int i = 0; i < 2; i++) {
+      float largest = largest_in_row(x, i);
+      u32 exponent = scale_exponent(largest);
+      int row = at.base + at.row + 8 * i + threadIdx.x % 32 / 4;
+      if (row < at.end && threadIdx.x % 4 == 0) scales[u64((at.column + shift) / 128) * p.m + row] = exponent;
+      factors[i] = fmaf(largest, 0, __uint_as_float(254 - exponent << 23));  // NaN, if that was not finite
+    }
+    send(to, at.box(shift - 64), [&](u32 slot) { write_e4m3(slot, x, factors); });
   }
 
   // Starts to load what `saved` holds for one of the tile's pieces.
@@ -242,13 +349,25 @@ struct Epilogue {
       }
       x0 = weight * y0.value, x1 = weight * y1.value;
     }
-    store(at, x), send(p.second_out, at.box(), gate), send(p.second_out, at.box(p.n), up);
+    if (!BLOCKWISE) store(at, x);
+    if (!BLOCKWISE || JOB == GLU) send(p.second_out, at.box(), gate), send(p.second_out, at.box(p.n), up);
+  }
+
+  // What the next GEMM reads is quantised here, once two pieces have made a block.
+  DEVICE void quantise(Piece at, int half, const float* x, const Fragment* saved, Fragment (&held)[3][2]) {
+    UNROLL for (int i = 0; i < 16; i++) held[0][half].pairs[i] = pack(x[2 * i], x[2 * i + 1]);
+    held[1][half] = saved[0], held[2][half] = saved[1];
+    if (half == 0) return;
+    send_scaled(p.out, p.out_scales, at, 0, held[0]);
+    if (JOB == GLU_BACKWARD) UNROLL for (int i = 0; i < 2; i++)
+      send_scaled(p.second_out, p.second_scales, at, i * p.n, held[1 + i]);
   }
 
   DEVICE void finish(const Tile& t, int top, int m, Sums& sums, const float* weights) {
     int base = OUTER ? (t.group - p.first_group) * p.m : t.start, end = OUTER ? base + p.m : t.end;
     int row = top + 64 * m;
     float row_sums[2] = {};
+    Fragment held[3][2];
     UNROLL for (int piece = 0; piece < TILE_N / 64; piece++) {
       int column = t.column + 64 * piece;
       Piece at{base, OUTER ? row : row - base, column, column < p.n ? end : 0};
@@ -264,6 +383,7 @@ struct Epilogue {
       if (JOB == ADD_OUTER) add_floats(at, x);
       else if (GATED) activate(at, x, saved[0], saved[1], weights, row_sums);
       else store(at, x);
+      if (GATED && BLOCKWISE) quantise(at, piece % 2, x, saved, held);
     }
     if (JOB == GLU_BACKWARD) UNROLL for (int i = 0; i < 2; i++) {
       float sum = row_sums[i] + __shfl_xor_sync(~0u, row_sums[i], 1);
@@ -285,15 +405,20 @@ DEVICE void compute_tiles(const Problem& p, Ring ring, int warp) {
     }
     // What the epilogue needs is requested first, and arrives during the multiplication.
     int top = t.row + 16 * (ALTERNATE ? warp % 4 : warp);
-    float weights[2 * TEAM_BOXES] = {}, scales[2 * TEAM_BOXES], b_scale = FP8 ? __ldg(p.b_scale) : p.alpha;
+    float weights[2 * TEAM_BOXES] = {}, scales[2 * TEAM_BOXES];
+    float b_scale = FP8 && SCALED ? __ldg((const float*)p.b_scales) : p.alpha;
     if (IN_SLOTS) epilogue.fetch(t, top, 0);
     UNROLL for (int i = 0; i < 2 * TEAM_BOXES; i++) {
       int row = min(top + i / 2 * 64 + i % 2 * 8 + int(threadIdx.x % 32 / 4), t.end - 1);
       if (GATED) weights[i] = __ldg(p.row_weights + row);
-      scales[i] = FP8 ? __ldg(p.a_scales + (OUTER ? 0 : row)) : 1;
+      scales[i] = FP8 && SCALED ? __ldg((const float*)p.a_scales + (OUTER ? 0 : row)) : 1;
     }
     Sums sums[TEAM_BOXES];
+#if BLOCKWISE
+    multiply_blockwise(sums[0], t.steps, warp, ring);
+#else
     multiply(sums, t.steps, team, ring);
+#endif
     UNROLL for (int m = 0; m < TEAM_BOXES; m++) {
       if (SCALED)
         UNROLL for (int i = 0; i < B_BOXES * 32; i++) sums[m][i] *= scales[2 * m + i / 2 % 2] * b_scale;
@@ -309,7 +434,7 @@ void NAME(const __grid_constant__ Problem p) {
   Ring ring{u32(__cvta_generic_to_shared(shared))};
   if (threadIdx.x == 0) {
     for (Ring each = ring; each.lap == 0; each.advance())
-      each.filled().init(1), each.emptied().init(ALTERNATE ? 8 : 16);  // one arrival per reading warp
+      each.filled().init(1 + BLOCKWISE), each.emptied().init(ALTERNATE ? 8 : 16);  // an arrival per warp
     for (int warp = 0; warp < 8; warp++) ring.slots_filled(warp).init(1);
     for (int i = 0; i < TICKETS; i++) ring.ticket_sent(i).init(1);
     PTX("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::);
@@ -319,6 +444,7 @@ void NAME(const __grid_constant__ Problem p) {
   if (warp < 4) {
     PTX("setmaxnreg.dec.sync.aligned.u32 24;" ::);
     if (warp == 0) load_tiles(p, ring);
+    else if (BLOCKWISE) load_scales(p, ring, warp - 1);
     sync_cluster();  // a block must outlive its partner's signals to it
   } else {
     PTX("setmaxnreg.inc.sync.aligned.u32 240;" ::);

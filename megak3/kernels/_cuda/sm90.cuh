@@ -56,6 +56,7 @@ struct Barrier {
   DEVICE void expect(int bytes) {
     PTX("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes));
   }
+  DEVICE void arrive() { PTX("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address)); }
   DEVICE void arrive_in(u32 block) {
     PTX("{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a]; }"
         ::"r"(address), "r"(block));

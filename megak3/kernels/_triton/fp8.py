@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megak3.kernels import scaled
 from megak3.kernels._triton.experts import locate_block
+from megak3.kernels._triton.shared import cdiv, power_of_2
 from megak3.kernels.weight import Scaled
 
 BLOCK = tl.constexpr(scaled.BLOCK)
@@ -65,5 +66,5 @@ def _transpose(values, scales, ends, common_scale, out, groups, width, GROUPS: t
 
 def transpose_blocks(x: Scaled, ends: Tensor, out: Scaled) -> None:
     (blocks, width, _), groups = out.values.shape, len(ends)
-    grid = triton.cdiv(width, BLOCK.value), blocks
-    _transpose[grid](*x[:2], ends, out.scales, out.values, groups, width, triton.next_power_of_2(groups))
+    grid = cdiv(width, BLOCK.value), blocks
+    _transpose[grid](*x[:2], ends, out.scales, out.values, groups, width, power_of_2(groups))

@@ -5,46 +5,56 @@
 import triton
 import triton.language as tl
 
+from megak3.kernels._triton.blockwise import BLOCK as TILE
+from megak3.kernels._triton.blockwise import shrink
+from megak3.kernels._triton.e4m3 import decode, encode, is_native, power, scale_exponent
 from megak3.kernels._triton.fp8 import row_scale
+from megak3.kernels._triton.shared import power_of_2
 
 BLOCK = tl.constexpr(32)
 
 
 @triton.jit
-def _pack(x, out, WIDTH: tl.constexpr, BLOCKS: tl.constexpr, BY_ROW: tl.constexpr):
-    row, block = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCKS)[:, None]
-    columns, inside = block * BLOCK + tl.arange(0, BLOCK), block < WIDTH // BLOCK
+def _pack(x, out, WIDTH: tl.constexpr, PADDED: tl.constexpr, SCALING: tl.constexpr, NATIVE: tl.constexpr):
+    SPAN: tl.constexpr = TILE if SCALING == "tile" else BLOCK
+    row, span = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED // SPAN)[:, None]
+    columns, inside = span * SPAN + tl.arange(0, SPAN), span < WIDTH // SPAN
     values = tl.load(x + row * WIDTH + columns, inside, 0.0).to(tl.float32)
-    if BY_ROW:
-        scale = row_scale(tl.max(values.abs()))
-        exponent = tl.zeros([BLOCKS, 1], tl.int32) + (scale.to(tl.int32, bitcast=True) >> 23)
-    else:  # the carry comes once the mantissa is above that of 448, which is 1.75 × 2⁸
-        largest = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1, keep_dims=True)
-        exponent = tl.maximum((largest + (0x1FFFFF - (8 << 23))) >> 23, 1)
-    scaled = values * ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+    if SCALING == "tile":
+        data, exponent = shrink(values, tl.max(values.abs(), 1, keep_dims=True), NATIVE)
+    else:
+        if SCALING == "row":
+            scale = row_scale(tl.max(values.abs()))
+            exponent = tl.zeros(span.shape, tl.int32) + (scale.to(tl.int32, bitcast=True) >> 23)
+        else:
+            sizes = values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+            exponent = scale_exponent(tl.max(sizes, 1, keep_dims=True), 1)
+        data = encode(values * power(254 - exponent), NATIVE)
     out += row * (WIDTH + WIDTH // BLOCK)
-    tl.store(out + columns, scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True), inside)
-    tl.store(out + WIDTH + block, exponent.to(tl.uint8), inside)
+    tl.store(out + columns, data, inside)
+    tl.store(
+        out + WIDTH + span * (SPAN // BLOCK) + tl.arange(0, SPAN // BLOCK), exponent.to(tl.uint8), inside
+    )
 
 
 @triton.jit
-def _unpack(packed, out, WIDTH: tl.constexpr, BLOCKS: tl.constexpr, BY_ROW: tl.constexpr):
-    row, block = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCKS)[:, None]
+def _unpack(
+    packed, out, WIDTH: tl.constexpr, PADDED: tl.constexpr, INWARDS: tl.constexpr, NATIVE: tl.constexpr
+):
+    row, block = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED // BLOCK)[:, None]
     columns, inside = block * BLOCK + tl.arange(0, BLOCK), block < WIDTH // BLOCK
     packed += row * (WIDTH + WIDTH // BLOCK)
-    values = tl.load(packed + columns, inside, 0).to(tl.float8e4nv, bitcast=True).to(tl.float32)
-    if BY_ROW:
+    values = decode(tl.load(packed + columns, inside, 0), NATIVE).to(tl.float32)
+    if INWARDS:
         inwards = tl.where(values.abs() == 224, 1.0, tl.where(values.abs() == 448, -2.0, 0.0))
         values = tl.where(values > 0, values + inwards, values - inwards)
-    scale = (tl.load(packed + WIDTH + block, inside, 0).to(tl.int32) << 23).to(tl.float32, bitcast=True)
-    tl.store(out + row * WIDTH + columns, values * scale, inside)
+    tl.store(out + row * WIDTH + columns, values * power(tl.load(packed + WIDTH + block, inside, 0)), inside)
 
 
-def pack(x, out, by_row):
-    _pack[(len(x),)](x, out, x.shape[1], triton.next_power_of_2(x.shape[1] // BLOCK.value), by_row)
+def pack(x, out, scaling):
+    _pack[(len(x),)](x, out, x.shape[1], power_of_2(x.shape[1]), scaling, is_native(x))
 
 
-def unpack(packed, out, by_row):
-    _unpack[(len(out),)](
-        packed, out, out.shape[1], triton.next_power_of_2(out.shape[1] // BLOCK.value), by_row
-    )
+def unpack(packed, out, inwards):
+    width = out.shape[1]
+    _unpack[(len(out),)](packed, out, width, power_of_2(width), inwards, is_native(out))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from megak3.kernels.activation import Activation
+from megak3.kernels.blockwise import BLOCK
 from megak3.kernels.experts import experts_backward, experts_forward
 from megak3.kernels.fp8_rows import Scaling
 from megak3.kernels.rows import AddStackGrad
@@ -25,6 +26,8 @@ class Experts:
         """With `mxfp8`, the input has been rounded to that format."""
         if mxfp8:
             self.wire = "block", None
+        elif format_of(down).blockwise:
+            self.wire = (None, None) if down.shape[1] % BLOCK else ("tile", "tile")
         elif all(format_of(x).is_scaled(x) for x in (gate_up, down)):
             self.wire = "row", "row"
         self.activation = activation
