@@ -401,6 +401,8 @@ def test_a_bad_request_is_refused_and_disturbs_nothing():
         ({"max_tokens": 0}, "max_tokens=0"),
         ({"max_tokens": 13}, "longest text, of 20"),
         ({"temperature": float("nan")}, "temperature=nan"),
+        ({"temperature": 10**400}, "must be finite"),
+        ({"seed": 10**5000}, "1,024 bits"),
         ({"top_p": 0}, "top_p=0"),
         ({"top_k": -1}, "top_k=-1"),
         ({"seed": 0.5}, "seed=0.5"),

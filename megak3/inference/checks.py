@@ -57,6 +57,8 @@ def check_request(request: Request, config: K3Config, max_length: int | None, dr
     for name, value in whole.items():
         if not isinstance(value, Integral):
             raise ConfigError(f"{name}={value!r} must be an integer")
+        if int(value).bit_length() > 1024:
+            raise ConfigError(f"{name} must be an integer of at most 1,024 bits")
     if not (isinstance(request.temperature, Real) and isinstance(request.top_p, Real)):
         raise ConfigError(f"temperature={request.temperature!r} and top_p={request.top_p!r} must be numbers")
     Sampling(request.temperature, request.top_p, request.top_k)
@@ -82,7 +84,7 @@ def check_request(request: Request, config: K3Config, max_length: int | None, dr
     for image in sorted(request.images, key=lambda image: image.start):
         _check_image(image, config)
         end = image.start + len(image.shown.cells)
-        if not free <= image.start < end <= len(prompt):
+        if not (_integers([end]) and free <= image.start < end <= len(prompt)):
             raise ConfigError(
                 f"an image covers tokens {image.start} to {end - 1}, which must lie in the prompt's "
                 f"{len(prompt):,}, clear of other images"

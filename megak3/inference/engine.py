@@ -141,7 +141,8 @@ class Engine:
         self.check(request)
         text = Text(request.prompt, request.images, self.block)
         stops = frozenset(token for token in request.stop_ids if 0 <= token < self.vocabulary)
-        job = Job(next(self._ids), replace(request, prompt=tuple(text.tokens), stop_ids=stops), text)
+        own = replace(request, prompt=tuple(text.tokens), stop_ids=stops, images=tuple(request.images))
+        job = Job(next(self._ids), own, text)
         self._jobs[job.id] = job
         self.scheduler.waiting.append(job)
         return job.id

@@ -184,7 +184,9 @@ class Runner:
             whole[: len(jobs), 1] = [job.request.max_tokens - job.generated for job in jobs]
             for line, request in zip(whole, requests if shape.stops else (), strict=False):
                 line[2 : 2 + len(request.stop_ids)] = list(request.stop_ids)
-            settings = np.array([(x.temperature, x.top_p, x.top_k, x.raw_logprobs) for x in requests], float)
+            settings = np.array(
+                [(x.temperature, x.top_p, x.top_k, bool(x.raw_logprobs)) for x in requests], float
+            )
             places = [(job.request.seed, job.request.resumed + job.generated) for job in jobs]
             counts = zip((TOKEN, DRAFT, ACCEPT), shape.columns[3:], strict=True)
             real[: len(jobs)] = np.concatenate(

@@ -1,5 +1,6 @@
 """Sampling on the device, with each row's own settings, and with random numbers that the host supplies."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,7 +26,7 @@ class Sampling:
     """Sample from this many of the likeliest tokens, before `top_p` applies. 0 is no limit."""
 
     def __post_init__(self) -> None:
-        if not 0 <= self.temperature < float("inf"):
+        if not 0 <= self.temperature <= sys.float_info.max:
             raise ConfigError(f"temperature={self.temperature} must be finite and not negative")
         if not 0 < self.top_p <= 1:
             raise ConfigError(f"top_p={self.top_p} must be above 0 and at most 1")
