@@ -1,6 +1,7 @@
 """Time megak3's kernels against the installed peers on one GPU, and check that they agree.
 
-Needs only torch and triton. The exit status is 1 if one of ours fails or a peer disagrees with it.
+Needs only torch and triton. The exit status is 1 if one of ours fails or disagrees with its reference, or,
+in a case that has no reference, with a peer.
 """
 
 import argparse
@@ -82,7 +83,7 @@ def main() -> int:
                 )
     print("\n{gpu}, torch {torch}, Triton {triton}\n".format(**machine))
     print(table(rows), flush=True)
-    return int(any(r.status == "disagrees" or (r.implementation == OURS and r.status != "ok") for r in rows))
+    return int(any(row.against_us for row in rows))
 
 
 if __name__ == "__main__":

@@ -28,12 +28,19 @@ HEADS = 4
 LENGTHS = (150, 1, 64, 33)
 
 pytestmark = [
-    pytest.mark.usefixtures("fused", "poisoned"),
+    pytest.mark.usefixtures("poisoned"),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # the interpreter reports overflows that are masked
 ]
 
 
-def inputs_for(lengths, dim=64, cpu_heads=1, **options):
+@pytest.fixture(autouse=True, params=["triton", *["portable"] * ON_GPU])
+def kernels(request, fused, monkeypatch):
+    """On an H100, the first takes the Hopper kernels where it can, and the second never does."""
+    monkeypatch.setenv("MEGAK3_KERNELS", request.param)
+    return request.param
+
+
+def inputs_for(lengths, dim=128 if ON_GPU else 64, cpu_heads=1, **options):
     heads = HEADS if ON_GPU else cpu_heads  # the interpreter is slow
     return draw(lengths, heads, dim, DTYPE, "cuda" if ON_GPU else "cpu", **options)
 
@@ -63,6 +70,27 @@ def test_strongest_decay(log_gate):
     check(errors(with_log_gate(inputs_for([96]), log_gate), [96]), max(BOUND, 2e-3))
 
 
+@pytest.mark.parametrize(("lower_bound", "dim", "states"), [(None, 128, True), (-30.0, 64, False)])
+def test_gates_without_a_safe_bound(lower_bound, dim, states):
+    lengths = (70, 1, 33) if ON_GPU else (70,)
+    check(errors(inputs_for(lengths, dim, states=states), lengths, lower_bound=lower_bound))
+
+
+@pytest.mark.parametrize(("spread", "shift"), [(0.1, 20.0), (40, 0.0), (1e30, 0.0)])
+def test_softplus_gate_at_any_decay(spread, shift):
+    """Every log-gate near -20; then tokens that erase a channel among tokens that leave it whole."""
+    inputs = inputs_for([70])
+    inputs["gate"] *= spread
+    inputs["dt_bias"].fill_(shift)
+    found = errors(inputs, [70], lower_bound=None)
+    if spread > 1e3:  # both gradients are exactly zero
+        results = run(kda, inputs, [70], lower_bound=None)
+        for name in ("gate", "dt_bias", "a_log"):
+            assert not results[name].any()
+            found[name] = 0
+    check(found)
+
+
 @pytest.mark.parametrize("size", [2.0**-40, 2.0**40])
 def test_gradients_of_any_size_survive_the_strongest_decay(size):
     inputs = with_log_gate(inputs_for([64]), -5.0)
@@ -86,13 +114,14 @@ def test_repeated_keys(tokens):
     assert not beyond({name: found[name] for name in ("q", "gate")}, 7 * BOUND)
 
 
-def test_editing_a_document_leaves_the_others_untouched():
+@pytest.mark.parametrize("lower_bound", [-5.0, None])
+def test_editing_a_document_leaves_the_others_untouched(lower_bound):
     lengths = (37, 51, 40)
     inputs = with_log_gate(inputs_for(lengths), -0.01)
     edited = inputs | {name: inputs[name].clone() for name in PER_TOKEN}
     for name in PER_TOKEN:
         edited[name][37:88] = float("nan")
-    before, after = run(kda, inputs, lengths), run(kda, edited, lengths)
+    before, after = (run(kda, x, lengths, lower_bound=lower_bound) for x in (inputs, edited))
     for name in ("out", *PER_TOKEN):
         assert torch.equal(before[name][:37], after[name][:37])
         assert torch.equal(before[name][88:], after[name][88:])
@@ -100,7 +129,7 @@ def test_editing_a_document_leaves_the_others_untouched():
 
 @pytest.mark.usefixtures("short_segments")
 def test_documents_split_into_segments():
-    check(errors(inputs_for([130, 9], 128 if ON_GPU else 64, cpu_heads=2, states=True), [130, 9]))
+    check(errors(inputs_for([130, 9], cpu_heads=2, states=True), [130, 9]))
 
 
 @pytest.mark.usefixtures("short_segments")
@@ -115,29 +144,18 @@ def test_backward_keeps_only_the_inputs():
     assert sorted(x.data_ptr() for x in kept) == sorted(x.data_ptr() for x in inputs.values())
 
 
-@pytest.mark.parametrize(
-    ("dim", "lower_bound", "reason"), [(48, -5.0, "head width"), (64, None, "gate"), (64, -9.0, "gate")]
-)
-def test_slow_path_gives_its_reason(monkeypatch, dim, lower_bound, reason):
+def test_inputs_need_no_alignment():
+    inputs = inputs_for([20])
+    shifted = {name: torch.cat([x.flatten()[:1], x.flatten()])[1:].view_as(x) for name, x in inputs.items()}
+    packing = Packing([20], inputs["q"].device)
+    assert torch.equal(kda(**shifted, packing=packing)[0], kda(**inputs, packing=packing)[0])
+
+
+def test_slow_path_gives_its_reason(monkeypatch):
     reasons = []
     monkeypatch.setattr("megak3.kernels.backend.report_slow_path", lambda _, why: reasons.append(why))
-    check(errors(inputs_for([20], dim), [20], lower_bound=lower_bound))
-    assert len(reasons) == 1 and reason in reasons[0]
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_plan_covers_every_token_once(seed):
-    rng = random.Random(seed)
-    packing = Packing(rng.choice([1, 64, rng.randint(1, 20_000)]) for _ in range(rng.randint(1, 6)))
-    made = plan.make_plan(packing, rng.choice([2, 16, 96, 200]), processors=132)
-    chunks, segments = made.chunks.tolist(), sorted(made.segments.tolist())
-    for pieces in (chunks, [segment[2:] for segment in segments]):
-        starts = [start for start, _ in pieces]
-        assert [0, *(start + length for start, length in pieces)] == [*starts, packing.tokens]
-        assert set(packing.bounds[:-1]) <= set(starts)
-    assert all(0 < length <= plan.CHUNK for _, length in chunks)
-    assert all(chunks[chunk][0] == start for _, chunk, start, _ in segments)
-    assert [segments[at][2] for at in made.documents[:-1]] == list(packing.bounds[:-1])
+    check(errors(inputs_for([20], 48), [20]))
+    assert len(reasons) == 1 and "head width" in reasons[0]
 
 
 @pytest.mark.gpu
@@ -149,13 +167,22 @@ def test_long_document_with_few_heads():
     inputs = inputs_for(lengths, 128, states=True)
     inputs["dt_bias"] -= 3
     inputs["beta"] -= 3  # weak writes, so that a state outlives many segments
-    assert plan.make_plan(Packing(lengths), HEADS, 132).split
+    assert plan.make_plan(Packing(lengths), HEADS, 132, 2).split
     check(errors(inputs, lengths, judge=chunked))
 
 
 @pytest.mark.gpu
+def test_a_full_chip_repeats_bit_for_bit():
+    lengths = (1000, 24, 700)
+    inputs = draw(lengths, 96, 128, DTYPE, "cuda")
+    first, *others = (run(kda, inputs, lengths) for _ in range(3))
+    assert all(torch.equal(other[name], first[name]) for other in others for name in first)
+
+
+@pytest.mark.gpu
 def test_changing_lengths_compile_nothing():
-    from megak3.kernels.kda._fused import compose, gradients, prepare, scan, scan_back
+    from megak3.kernels.kda._portable import gradients, prepare, scan, scan_back
+    from megak3.kernels.kda._segments import compose
 
     def step(lengths):
         run(kda, inputs_for(lengths), lengths)

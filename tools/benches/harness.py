@@ -35,7 +35,8 @@ class Case:
     # Each value imports its peer and returns the op, so that a missing package costs only its own row.
     peers: Mapping[str, Callable[[], Op]] = field(default_factory=dict)
     backward: bool = True
-    tolerance: float = 2e-2  # on ‖peer − ours‖ / ‖ours‖, for the output and for each gradient
+    tolerance: float = 2e-2  # on the relative difference, for the output and for each gradient
+    reference: Op | None = None  # judges ours and the peers; without one, the peers are compared with ours
 
 
 @dataclass
@@ -48,6 +49,13 @@ class Row:
     forward_backward_ms: float | None = None
     kept_mib: float | None = None  # held for backward, beyond the inputs and the output
     difference: float | None = None  # the largest of those that `Case.tolerance` bounds
+    judged: bool = False  # by a reference, so that a disagreement is this implementation's own
+
+    @property
+    def against_us(self) -> bool:
+        if self.implementation == OURS:
+            return self.status != "ok"
+        return self.status == "disagrees" and not self.judged
 
 
 def randn(*shape: int, dtype: torch.dtype = torch.bfloat16, scale: float = 1.0) -> Tensor:
@@ -57,9 +65,9 @@ def randn(*shape: int, dtype: torch.dtype = torch.bfloat16, scale: float = 1.0) 
 
 def measure(case: Case, *, peers: bool, repeat_ms: int | None) -> Iterator[Row]:
     """Our row, then one for each peer. With `repeat_ms` None, each runs once and is not timed."""
-    expected: list[Tensor] = []
+    expected = [] if case.reference is None else _results(case, case.reference)[0]
     for name, build in {OURS: lambda: case.ours, **(case.peers if peers else {})}.items():
-        row = Row(case.name, name)
+        row = Row(case.name, name, judged=case.reference is not None)
         try:
             _fill(row, case, build(), expected, repeat_ms)
         except ModuleNotFoundError as error:
@@ -69,43 +77,49 @@ def measure(case: Case, *, peers: bool, repeat_ms: int | None) -> Iterator[Row]:
         yield row
 
 
-def _fill(row: Row, case: Case, op: Op, expected: list[Tensor], repeat_ms: int | None) -> None:
-    """Our own results go into `expected`; a peer's are compared with it."""
+def _forward(case: Case, op: Op) -> Tensor:
+    with torch.set_grad_enabled(case.backward):
+        return op(*case.inputs)
+
+
+def _gradients(case: Case, out: Tensor, upstream: Tensor) -> Sequence[Tensor]:
     leaves = [x for x in case.inputs if x.requires_grad]
+    # Waking autograd's own thread for every call would be timed along with the kernels.
+    with torch.autograd.set_multithreading_enabled(False):
+        return torch.autograd.grad(out, leaves, upstream) if case.backward else ()
 
-    def forward() -> Tensor:
-        with torch.set_grad_enabled(case.backward):
-            return op(*case.inputs)
 
-    def gradients(out: Tensor) -> Sequence[Tensor]:
-        # Waking autograd's own thread for every call would be timed along with the kernels.
-        with torch.autograd.set_multithreading_enabled(False):
-            return torch.autograd.grad(out, leaves, upstream) if case.backward else ()
-
-    out = forward()
+def _results(case: Case, op: Op) -> tuple[list[Tensor], Tensor]:
+    """The output and the gradients, and the gradient from upstream that they answer."""
+    out = _forward(case, op)
     seeded = torch.Generator(out.device).manual_seed(0)
     upstream = torch.randn(out.shape, generator=seeded, device=out.device, dtype=out.dtype)
-    results = [out.detach(), *gradients(out)]
-    if row.implementation == OURS:
+    return [out.detach(), *_gradients(case, out, upstream)], upstream
+
+
+def _fill(row: Row, case: Case, op: Op, expected: list[Tensor], repeat_ms: int | None) -> None:
+    """The results are compared with `expected`. Our own go into it if there is no reference."""
+    results, upstream = _results(case, op)
+    if row.implementation == OURS and not row.judged:
         expected.extend(results)
-    if expected:  # ours is compared with itself, which shows a NaN
+    if expected:  # even ours with itself, which shows a NaN
         differences = torch.stack([_difference(a, b) for a, b in zip(results, expected, strict=True)])
         row.difference = differences.max().item()
         if not row.difference <= case.tolerance:
             row.status = "disagrees"
             row.detail = "output, then gradients: " + " ".join(f"{d:.1e}" for d in differences.tolist())
-    del out, results
+    del results
     if repeat_ms is None:
         return
 
     def median_ms(run: Callable[[], object]) -> float:
         return do_bench(run, warmup=repeat_ms / 4, rep=repeat_ms, return_mode="median")
 
-    row.forward_ms = median_ms(forward)
+    row.forward_ms = median_ms(lambda: _forward(case, op))
     if case.backward:
-        row.forward_backward_ms = median_ms(lambda: gradients(forward()))
+        row.forward_backward_ms = median_ms(lambda: _gradients(case, _forward(case, op), upstream))
         before = torch.cuda.memory_allocated()
-        out = forward()
+        out = _forward(case, op)
         row.kept_mib = (torch.cuda.memory_allocated() - before - out.nbytes) / 2**20
 
 
@@ -135,7 +149,7 @@ def table(rows: Sequence[Row]) -> str:
                 cell(row.forward_backward_ms, ".3f"),
                 cell(mine / base if mine and base else None, ".2f"),
                 cell(row.kept_mib, ".0f"),
-                cell(None if is_ours else row.difference, ".1e"),
+                cell(None if is_ours and not row.judged else row.difference, ".1e"),
                 row.status,
             ]
         )

@@ -1,19 +1,35 @@
 """Kimi Delta Attention: a delta-rule recurrence with one decay per key channel."""
 
+from functools import partial
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from megak3.kernels.backend import chip, choose, wide
+from megak3.kernels._cuda.limits import _why_not_on
+from megak3.kernels.backend import LEAST_SHARED, chip, choose, report_slow_path, wide
 from megak3.kernels.cost import Pass, kernel_cost
-from megak3.kernels.kda.plan import count_segments
-from megak3.kernels.kda.reference import STRONGEST_DECAY, kda_reference
+from megak3.kernels.kda.plan import count_segments, make_plan
+from megak3.kernels.kda.reference import is_bounded, kda_reference
 from megak3.kernels.kda.relay import StateRelay
 from megak3.kernels.packing import Packing
 
 __all__ = ["StateRelay", "kda"]
 
-SHARED_MEMORY = 220 * 1024  # bytes, for the largest kernel
-SCRATCH = (3.6, 5.6)  # in forward and backward, as multiples of q
+
+class Path(NamedTuple):
+    """A family of kernels. Pairs are for forward and backward."""
+
+    effort: tuple[
+        float, float
+    ]  # time on an H100 beyond that of the inputs' and results' bytes, over PORTABLE's
+    scratch: tuple[float, float]  # as multiples of q
+    worth_splitting: float  # a document of this many times a processor's fair share; that costs a second pass
+
+
+HOPPER = Path((0.45, 0.55), (0, 3), 1.5)
+PORTABLE = Path((1, 1), (3.6, 5.6), 2)
+ANY_DECAY = Path((3.3, 6.3), (3.6, 5.6), 2)
 
 
 def kda(
@@ -64,35 +80,78 @@ def kda(
     if relay is not None and (initial_state is not None or return_state):
         raise ValueError("a relay carries the states itself; drop initial_state and return_state")
 
-    match choose("kda", q, triton=_unsupported(q, k, v, gate, lower_bound)):
-        case "reference":
-            out, state = kda_reference(
-                q, k, v, gate, beta, a_log, dt_bias, initial_state, packing, lower_bound, relay
-            )
-            return out, state if return_state else None
-        case "meta":
-            return _cost([q, k, v, gate, beta, a_log, dt_bias], initial_state, packing, relay, return_state)
-    from megak3.kernels.kda._fused import FusedKDA
+    backend = choose("kda", q, triton=_unsupported(q, k, v, gate))
+    if backend == "reference":
+        out, state = kda_reference(
+            q, k, v, gate, beta, a_log, dt_bias, initial_state, packing, lower_bound, relay
+        )
+        return out, state if return_state else None
+    path = _path(q, beta, lower_bound)
+    if backend == "meta":
+        return _cost(path, [q, k, v, gate, beta, a_log, dt_bias], initial_state, packing, relay, return_state)
+    from megak3.kernels.kda._fused import FusedKDA, dense
+    from megak3.kernels.kda._segments import Segments
 
-    first = None if initial_state is None else initial_state.float().contiguous()
-    dense = (x.contiguous() for x in (q, k, v, gate, beta, a_log.float(), dt_bias.float()))
-    return FusedKDA.apply(*dense, first, packing, lower_bound, relay, return_state)
+    layout = (heads, chip(q.device).processors, path.worth_splitting)
+    segments = Segments(q, packing.derived(("kda plan", *layout), lambda: make_plan(packing, *layout)))
+    make = partial(_launcher(path), segments, None if lower_bound is None else float(lower_bound))
+    first = None if initial_state is None else dense(initial_state.float())
+    inputs = map(dense, (q, k, v, gate, beta, a_log.float(), dt_bias.float()))
+    return FusedKDA.apply(make, segments, relay, return_state, first, *inputs)
+
+
+def _path(q: Tensor, beta: Tensor, lower_bound: float | None) -> Path:
+    if not is_bounded(lower_bound):
+        return ANY_DECAY
+    architecture = chip(q.device).architecture
+    if architecture not in ("sm90", "meta"):
+        return PORTABLE
+    reason = None if q.is_meta else _why_not_on(architecture)
+    if q.shape[-1] != 128 or beta.dtype != torch.bfloat16:
+        reason = "its fastest kernels need a head width of 128, and beta in bfloat16"
+    if reason and not q.is_meta:
+        report_slow_path("kda", reason)
+    return PORTABLE if reason else HOPPER
+
+
+def _launcher(path: Path) -> type:
+    if path is HOPPER:
+        from megak3.kernels.kda._sm90 import Hopper
+
+        return Hopper
+    from megak3.kernels.kda._portable import Portable
+
+    return Portable
 
 
 def _cost(
-    inputs: list[Tensor], first: Tensor | None, packing: Packing, relay: StateRelay | None, return_state: bool
+    path: Path,
+    inputs: list[Tensor],
+    first: Tensor | None,
+    packing: Packing,
+    relay: StateRelay | None,
+    return_state: bool,
 ) -> tuple[Tensor, Tensor | None]:
     q = inputs[0]
     _, heads, dim = q.shape
     flops = 6 * q.numel() * dim * (1.5 if relay else 1)  # a relay needs a second scan
     state = q.new_empty(heads, dim, dim, dtype=wide(q.dtype))
     passes = (
-        Pass({"kda": flops}, SCRATCH[0] * q.nbytes, lambda: relay and relay.forward(state, state)),
         Pass(
-            {"kda_backward": 2 * flops}, SCRATCH[1] * q.nbytes, lambda: relay and relay.backward(state, state)
+            {"kda": path.effort[0] * flops},
+            path.scratch[0] * q.nbytes,
+            lambda: relay and relay.forward(state, state),
+        ),
+        Pass(
+            {"kda_backward": path.effort[1] * 2 * flops},
+            path.scratch[1] * q.nbytes,
+            lambda: relay and relay.backward(state, state),
         ),
     )
-    segments, states = count_segments(packing, heads, chip(q.device).processors), [first]
+    segments, states = (
+        count_segments(packing, heads, chip(q.device).processors, path.worth_splitting),
+        [first],
+    )
     if relay or segments > len(packing.lengths):  # each segment's first state and its transition
         states = [state.new_empty(segments, *state.shape) for _ in range(2)]
     last = [state.new_empty(len(packing.lengths), *state.shape)] if return_state else []
@@ -102,14 +161,12 @@ def _cost(
     return out, last[0] if last else None
 
 
-def _unsupported(q: Tensor, k: Tensor, v: Tensor, gate: Tensor, lower_bound: float | None) -> str | None:
-    if lower_bound is None or lower_bound < STRONGEST_DECAY:
-        return f"the kernels need a gate with a lower bound of at least {STRONGEST_DECAY}"
+def _unsupported(q: Tensor, k: Tensor, v: Tensor, gate: Tensor) -> str | None:
     if q.shape[-1] not in (64, 128):
         return f"the kernels need a head width of 64 or 128, not {q.shape[-1]}"
     dtype = torch.bfloat16 if q.is_cuda else torch.float32  # Triton's interpreter has no bfloat16
     if any(x.dtype != dtype for x in (q, k, v, gate)):
         return f"the kernels need q, k, v and gate in {dtype}"
-    if q.is_cuda and chip(q.device).shared_memory < SHARED_MEMORY:
-        return "the kernels need the shared memory of an H100"
+    if q.is_cuda and chip(q.device).shared_memory < LEAST_SHARED:
+        return f"the kernels need {LEAST_SHARED // 1024} KiB of shared memory"
     return None

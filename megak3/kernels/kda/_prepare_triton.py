@@ -83,7 +83,7 @@ def prepare(
     logits = tl.load(beta + row + token * H, token < length, 0.0)
     paired_logits = tl.load(beta + row + (token ^ 1) * H, token ^ 1 < length, 0.0)
     qk = narrow_bounded(tl.where(i >= j, _products(q_lefts, rights), 0.0), dtype)
-    solve = _solve(tl.where(i > j, _products(k_lefts, rights), 0.0), logits, paired_logits, dtype)
+    solve = invert(tl.where(i > j, _products(k_lefts, rights), 0.0), logits, paired_logits, dtype)
     factor = narrow_bounded(solve, dtype)
     qk, k_ends = dot(qk, factor), [dot(k_end, factor) for k_end in k_ends]
     for part in tl.static_range(D // PART):
@@ -107,7 +107,7 @@ def _products(lefts, rights):
 
 
 @triton.jit
-def _solve(lower, logits, paired_logits, dtype: tl.constexpr):
+def invert(lower, logits, paired_logits, dtype: tl.constexpr):
     """(diag(1 / beta) - lower)^-1 by block substitution, doubling the solved blocks at each step."""
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     beta = sigmoid2(logits.to(tl.float32) * LOG2_E)[:, None]

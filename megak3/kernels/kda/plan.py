@@ -12,7 +12,6 @@ from megak3.kernels.packing import Packing
 
 CHUNK = 64
 SHORTEST_SEGMENT = 16  # chunks; below this, joining segments costs more than scanning them in turn
-WORTH_SPLITTING = 2  # times a processor's fair share of chunks; splitting costs a second pass
 
 
 @dataclass(frozen=True)
@@ -28,20 +27,20 @@ class Plan:
         return len(self.segments) >= len(self.documents)
 
 
-def segment_chunks(packing: Packing, heads: int, processors: int) -> int:
-    """The most chunks in a segment: whole documents, unless one would keep most of the chip waiting."""
+def segment_chunks(packing: Packing, heads: int, processors: int, worth: float) -> int:
+    """The most chunks in a segment: whole documents, unless one is `worth` times a processor's share."""
     counts = [-(-length // CHUNK) for length in packing.lengths]
     share = max(-(-sum(counts) // max(processors // heads, 1)), SHORTEST_SEGMENT)
-    return share if max(counts) > WORTH_SPLITTING * share else max(counts)
+    return share if max(counts) > worth * share else max(counts)
 
 
-def count_segments(packing: Packing, heads: int, processors: int) -> int:
-    return len(_cut(packing, segment_chunks(packing, heads, processors) * CHUNK)[0])
+def count_segments(packing: Packing, heads: int, processors: int, worth: float) -> int:
+    return len(_cut(packing, segment_chunks(packing, heads, processors, worth) * CHUNK)[0])
 
 
-def make_plan(packing: Packing, heads: int, processors: int) -> Plan:
+def make_plan(packing: Packing, heads: int, processors: int, worth: float) -> Plan:
     starts, lengths = _cut(packing, CHUNK)
-    segment_starts, segment_lengths = _cut(packing, segment_chunks(packing, heads, processors) * CHUNK)
+    segment_starts, segment_lengths = _cut(packing, segment_chunks(packing, heads, processors, worth) * CHUNK)
     first_chunks = np.searchsorted(starts, segment_starts)
     segments = np.stack([np.arange(len(first_chunks)), first_chunks, segment_starts, segment_lengths], 1)
     tables = (

@@ -16,6 +16,10 @@ NORM_EPS = 1e-6
 STRONGEST_DECAY = -5.0  # down to this log-gate, the inverse of a chunk's decay fits float32
 
 
+def is_bounded(lower_bound: float | None) -> bool:
+    return lower_bound is not None and lower_bound >= STRONGEST_DECAY
+
+
 def kda_reference(
     q: Tensor,
     k: Tensor,
@@ -48,8 +52,7 @@ def kda_reference(
 
     q, k, v, g, beta = map(chunked, (q, k, v, g, beta.sigmoid()[..., None]))
     g = g.cumsum(2)
-    bounded = lower_bound is not None and lower_bound >= STRONGEST_DECAY
-    qk, kk = _decayed_products(q, k, g, bounded)
+    qk, kk = _decayed_products(q, k, g, is_bounded(lower_bound))
 
     # A chunk that meets the state S writes the values u - w S, and leaves transition @ S + written.
     eye = torch.eye(CHUNK, dtype=dtype, device=q.device)
