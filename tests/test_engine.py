@@ -458,11 +458,23 @@ def test_graphs_give_the_eager_steps_tokens(draft, changes, caplog):
         assert bool(graphs._captured) == captured
         found.append(first + second)
     assert found[0] == found[1]
-    if "fp8" in changes:  # two roundings to FP8 flip too many routes for the comparison below
-        return
-    assert "slow path" not in caplog.text
-    for prompt, before, after in zip(prompts, first, second, strict=True):
-        logits = uncached_logits(model, Request([*prompt, *before.tokens, 1, 2], 8), after.tokens)
-        assert (
-            logits.log_softmax(1)[range(8), after.tokens] - torch.tensor(after.logprobs)
-        ).abs().median() < 0.1
+
+    def uncached(model):
+        return torch.stack(
+            [
+                uncached_logits(model, Request([*x, *y.tokens, 1, 2], 8), z.tokens).log_softmax(1)[
+                    range(8), z.tokens
+                ]
+                for x, y, z in zip(prompts, first, second, strict=True)
+            ]
+        )
+
+    cached = torch.tensor([x.logprobs for x in second])
+    if "fp8" in changes:  # two passes round differently, so each is held against bfloat16
+        (plain := Trainer(Recipe(config, feed=RaggedFeed), Mesh(device="cuda"))).initialize()
+        errors = [(x - uncached(plain.model)).abs().mean() for x in (cached, uncached(model))]
+        print(errors)
+        assert errors[0] < 2 * errors[1]
+    else:
+        assert "slow path" not in caplog.text
+        assert (uncached(model) - cached).abs().median(1).values.max() < 0.1
