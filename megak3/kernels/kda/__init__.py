@@ -20,11 +20,12 @@ __all__ = ["StateRelay", "kda"]
 class Path(NamedTuple):
     """A family of kernels. Pairs are for forward and backward."""
 
-    effort: tuple[
-        float, float
-    ]  # time on an H100 beyond that of the inputs' and results' bytes, over PORTABLE's
-    scratch: tuple[float, float]  # as multiples of q
-    worth_splitting: float  # a document of this many times a processor's fair share; that costs a second pass
+    effort: tuple[float, float]
+    """Time on an H100, beyond that of moving the inputs and results, as a multiple of PORTABLE's."""
+    scratch: tuple[float, float]
+    """As multiples of q."""
+    worth_splitting: float
+    """A document is cut into segments, which costs a second scan, above this many processors' fair shares."""
 
 
 HOPPER = Path((0.45, 0.55), (0, 3), 1.5)
@@ -136,22 +137,13 @@ def _cost(
     _, heads, dim = q.shape
     flops = 6 * q.numel() * dim * (1.5 if relay else 1)  # a relay needs a second scan
     state = q.new_empty(heads, dim, dim, dtype=wide(q.dtype))
+    work, scratch = [effort * flops for effort in path.effort], [size * q.nbytes for size in path.scratch]
     passes = (
-        Pass(
-            {"kda": path.effort[0] * flops},
-            path.scratch[0] * q.nbytes,
-            lambda: relay and relay.forward(state, state),
-        ),
-        Pass(
-            {"kda_backward": path.effort[1] * 2 * flops},
-            path.scratch[1] * q.nbytes,
-            lambda: relay and relay.backward(state, state),
-        ),
+        Pass({"kda": work[0]}, scratch[0], lambda: relay and relay.forward(state, state)),
+        Pass({"kda_backward": 2 * work[1]}, scratch[1], lambda: relay and relay.backward(state, state)),
     )
-    segments, states = (
-        count_segments(packing, heads, chip(q.device).processors, path.worth_splitting),
-        [first],
-    )
+    segments = count_segments(packing, heads, chip(q.device).processors, path.worth_splitting)
+    states = [first]
     if relay or segments > len(packing.lengths):  # each segment's first state and its transition
         states = [state.new_empty(segments, *state.shape) for _ in range(2)]
     last = [state.new_empty(len(packing.lengths), *state.shape)] if return_state else []

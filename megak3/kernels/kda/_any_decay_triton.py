@@ -84,7 +84,7 @@ def gradients(
     q, k, gate, beta, a_log, dt_bias, chunks, lower_bound, spans,
     d_out, d_v, written, states, d_states,
     d_q, d_k, d_gate, d_beta, d_a_log, d_dt_bias,
-    H: tl.constexpr, D: tl.constexpr,
+    H: tl.constexpr, D: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
     """The norms, which join all parts of the channels, come last."""
     dtype: tl.constexpr = q.dtype.element_ty
@@ -105,7 +105,7 @@ def gradients(
     k_pairs += tl.trans(k_pairs)  # one product then serves a key as a reader and as a writer
     q_scale, k_scale = _inverse_norm(q + rows, valid, D), _inverse_norm(k + rows, valid, D)
 
-    for part in tl.range(D // PART, disable_licm=True):  # what is hoisted would be spilled
+    for part in tl.range(D // PART, loop_unroll_factor=UNROLL, disable_licm=True):  # hoisting would spill
         channel, of_state = tl.arange(0, PART) + part * PART, tile(index * (D // PART) + part, PART, D)
         offsets = rows + channel[None, :]
         gating = (gate + offsets, length, a_log + head, dt_bias + head * D + channel, lower_bound)

@@ -1,14 +1,17 @@
 // Carries a state's gradient back through a segment, and finds every input's gradient on the way:
-// `prepare`, `scan_back` and `gradients` in one kernel. _gradients_triton.py says the same in fewer words.
+// `prepare`, `scan_back` and `gradients` in one kernel. _gradients_triton.py has the same algebra.
 //
 // The state's gradient stays in registers as [key, value], so a warp has the same channels throughout.
 
 // Tiles that are free by then serve twice.
-constexpr u32 STASH = SPARE, D_V = STASH + 2 * TILE, D_OUT = D_V + TILE, WRITTEN = D_OUT + TILE, STATE = WRITTEN + TILE;
+constexpr u32 STASH = SPARE, D_V = STASH + 2 * TILE, D_OUT = D_V + TILE, WRITTEN = D_OUT + TILE;
+constexpr u32 STATE = WRITTEN + TILE;
 constexpr u32 D_STATE = KEYS, K_OUT = GATES, LOWER = D_V, SIZES = VECTOR, ODDS = VECTOR + 256;
 
 // The gradients of the pairs whose reader is a key (0) or a query (1) in that half of the chunk: 32 rows.
-DEVICE u32 pairs_at(int reader, int half) { return half ? SCORES + reader * 2 * BLOCK : RIGHTS + reader * RIGHT_BOX; }
+DEVICE u32 pairs_at(int reader, int half) {
+  return half ? SCORES + reader * 2 * BLOCK : RIGHTS + reader * RIGHT_BOX;
+}
 
 // sums = a x b^T over the values, for a box's worth of rows of each.
 DEVICE void over_values(float* sums, u32 a, u32 a_stride, u32 b) {
@@ -29,8 +32,11 @@ struct Factors {
   DEVICE void add_pairs(int group, int readers, int writers) {
     UNROLL for (int reader = 0; reader < 2; reader++) UNROLL for (int k = 0; k < 2; k++) {
       u32 pairs = pairs_at(reader, readers) + 64 * writers;
-      wgmma<32, true, false>(lefts[reader] + 16 * readers, K_RIGHT + group * RIGHT_BOX + (2 * writers + k) * BLOCK, pairs + 32 * k);
-      wgmma<32, true, true>(right + 16 * writers, K_LEFT + reader * TILE + group * BOX + (2 * readers + k) * BLOCK, pairs + k * BLOCK);
+      wgmma<32, true, false>(lefts[reader] + 16 * readers,
+                             K_RIGHT + group * RIGHT_BOX + (2 * writers + k) * BLOCK, pairs + 32 * k);
+      wgmma<32, true, true>(right + 16 * writers,
+                            K_LEFT + reader * TILE + group * BOX + (2 * readers + k) * BLOCK,
+                            pairs + k * BLOCK);
     }
   }
 };
@@ -48,14 +54,15 @@ DEVICE float write_pairs(const Thread& t, float (&pairs)[32], Work after_barrier
   UNROLL for (int warp = 0; warp < 8; warp++) largest = fmaxf(largest, shared(SIZES)[warp]);
   float size = largest / 1024, weight = fast_inverse(size) * (t.group ? QUERY_SCALE : 1);
   int limit = 16 * t.quarter + t.row + t.group - t.column;
-  UNROLL for (int i = 0; i < 32; i++) pairs[i] = i / 4 * 8 + i % 2 - i / 2 % 2 * 8 < limit ? pairs[i] * weight : 0;
+  UNROLL for (int i = 0; i < 32; i++)
+    pairs[i] = i / 4 * 8 + i % 2 - i / 2 % 2 * 8 < limit ? pairs[i] * weight : 0;
   u32 rounded[16], block = pairs_at(t.group, t.quarter >> 1) + (t.quarter & 1) * BLOCK;
   round_pairs(rounded, pairs);
   UNROLL for (int n = 0; n < 4; n++) write_matrices<false>(rounded + 4 * n, t.rows(block, n));
   return size;
 }
 
-// Takes from 16 tokens' gradients what lies along their keys or queries, which the norm undoes, and stores them.
+// Takes from 16 tokens' gradients what lies along their keys or queries, and stores them with the gates'.
 DEVICE void through_norm(const Thread& t, const Problem& p, Place at) {
   u32 vectors[32], grads[32], block = t.group * TILE + t.quarter * BLOCK;
   UNROLL for (int n = 0; n < 8; n++) {
@@ -65,13 +72,16 @@ DEVICE void through_norm(const Thread& t, const Problem& p, Place at) {
   float2 along = t.row_products(vectors, grads);
   float top = shared(SCALES)[16 * t.warp + t.row], bottom = shared(SCALES)[16 * t.warp + t.row + 8];
   top *= -along.x * top, bottom *= -along.y * bottom;
-  UNROLL for (int i = 0; i < 32; i++) grads[i] = multiply_add(vectors[i], i % 2 ? pack(bottom, bottom) : pack(top, top), grads[i]);
+  UNROLL for (int i = 0; i < 32; i++)
+    grads[i] = multiply_add(vectors[i], i % 2 ? pack(bottom, bottom) : pack(top, top), grads[i]);
   UNROLL for (int n = 0; n < 8; n++) write_matrices<false>(grads + 4 * n, t.rows(K_LEFT + block, n));
   fence_for_tma();
   if (elected()) {
     UNROLL for (int box = 0; box < 2; box++)
-      p.d_inputs[1 + t.group].store(at.tokens(box, 16 * t.quarter), shared_address(K_LEFT + block + box * BOX), false);
-    p.d_inputs[0].store(at.tokens(t.group, 16 * t.quarter), shared_address(K_RIGHT + t.group * RIGHT_BOX + t.quarter * BLOCK), false);
+      p.d_inputs[1 + t.group].store(at.tokens(box, 16 * t.quarter),
+                                    shared_address(K_LEFT + block + box * BOX), false);
+    p.d_inputs[0].store(at.tokens(t.group, 16 * t.quarter),
+                        shared_address(K_RIGHT + t.group * RIGHT_BOX + t.quarter * BLOCK), false);
   }
 }
 
@@ -95,7 +105,8 @@ extern "C" __global__ __launch_bounds__(256, 1) void NAME(const __grid_constant_
 
   float d_state[64], d_bias[2] = {}, d_rate[2] = {};
   auto stored_at = [&](const float* states, int i) {
-    return states + (segment.slot() * D + 16 * c.warp + c.row) * D + c.column + (i / 2 % 2 * 8 * D + i / 4 * 8 + i % 2);
+    return states + (segment.slot() * D + 16 * c.warp + c.row) * D + c.column +
+           (i / 2 % 2 * 8 * D + i / 4 * 8 + i % 2);
   };
   UNROLL for (int i = 0; i < 64; i++) d_state[i] = p.first ? *stored_at(p.first, i) : 0;
 
@@ -113,12 +124,14 @@ extern "C" __global__ __launch_bounds__(256, 1) void NAME(const __grid_constant_
     c.spread();
     publish();
 
+    // Group 0 has the longer way to the solve, so it takes the tensor cores first.
     float d_kept[2];
     if (c.group == 0) c.multiply(), c.invert_diagonal(LOWER);
     {
       u32 rounded[32];
       round_pairs(rounded, d_state);
-      UNROLL for (int n = 0; n < 8; n++) write_matrices<false>(rounded + 4 * n, c.rows(D_STATE + c.warp * BLOCK, n, TILE));
+      UNROLL for (int n = 0; n < 8; n++)
+        write_matrices<false>(rounded + 4 * n, c.rows(D_STATE + c.warp * BLOCK, n, TILE));
       UNROLL for (int i = 0; i < 64; i++) d_state[i] *= c.whole_decay(i / 2 % 2);
     }
     if (c.group == 1) c.multiply();
@@ -140,16 +153,18 @@ extern "C" __global__ __launch_bounds__(256, 1) void NAME(const __grid_constant_
       UNROLL for (int k = 0; k < 4; k++)
         wgmma<64, true, true>(d_values, SCORES + k * BLOCK, D_OUT + c.group * BOX + k * BLOCK, k > 0);
       UNROLL for (int k = 0; k < 8; k++)
-        wgmma<64, false, true>(d_values, K_OUT + k / 4 * BOX + k % 4 * 32, D_STATE + c.group * TILE + k * BLOCK);
+        wgmma<64, false, true>(d_values, K_OUT + k / 4 * BOX + k % 4 * 32,
+                               D_STATE + c.group * TILE + k * BLOCK);
       commit_products();
       over_values(d.right, D_STATE + c.group * BOX, TILE, WRITTEN);
       commit_products();
       await_products<1>(d_values, d_state);
       u32 rounded[16];
       round_pairs(rounded, d_values);
-      UNROLL for (int n = 0; n < 4; n++) write_matrices<false>(rounded + 4 * n, c.rows(D_V + c.warp * BLOCK, n));
+      UNROLL for (int n = 0; n < 4; n++)
+        write_matrices<false>(rounded + 4 * n, c.rows(D_V + c.warp * BLOCK, n));
     }
-    {
+    {  // What the whole chunk's decay owes to the state that it keeps.
       u32 state[32], rounded[32];
       UNROLL for (int n = 0; n < 8; n++) {
         read_matrices<false>(state + 4 * n, c.rows(STATE + c.warp * BLOCK, n, TILE));
@@ -160,7 +175,9 @@ extern "C" __global__ __launch_bounds__(256, 1) void NAME(const __grid_constant_
       pin(d_kept);
     }
     publish();
-    if (c.warp >= 6 && elected()) p.outgoing.store(at.tokens(c.warp & 1), shared_address(D_V + (c.warp & 1) * BOX), false);
+    if (c.warp >= 6 && elected())
+      p.outgoing.store(at.tokens(c.warp & 1), shared_address(D_V + (c.warp & 1) * BOX), false);
+    // The pairs' gradients: of keys in group 0, whose diagonal gives beta's, and of queries in group 1.
     begin_products(c.k_in);
     over_values(pairs, D_V + c.group * TILE, BOX, WRITTEN);
     commit_products();
@@ -170,9 +187,12 @@ extern "C" __global__ __launch_bounds__(256, 1) void NAME(const __grid_constant_
     if (c.group == 0 && c.row / 2 == c.column / 2) UNROLL for (int h = 0; h < 2; h++) {
       int token = 16 * c.quarter + c.row + 8 * h;
       float blocks[4];
-      UNROLL for (int n = 0; n < 4; n++) blocks[n] = either(c.row % 2, pairs[8 * n + 6 * h + 1], pairs[8 * n + 6 * h]);
-      float own = either(c.quarter / 2, either(c.quarter % 2, blocks[3], blocks[2]), either(c.quarter % 2, blocks[1], blocks[0]));
-      if (token < at.length()) p.d_beta[u64(at.start + token) * p.heads + segment.head] = pack(own * shared(ODDS)[token], 0);
+      UNROLL for (int n = 0; n < 4; n++)
+        blocks[n] = either(c.row % 2, pairs[8 * n + 6 * h + 1], pairs[8 * n + 6 * h]);
+      float own = either(c.quarter / 2, either(c.quarter % 2, blocks[3], blocks[2]),
+                         either(c.quarter % 2, blocks[1], blocks[0]));
+      if (token < at.length())
+        p.d_beta[u64(at.start + token) * p.heads + segment.head] = pack(own * shared(ODDS)[token], 0);
     }
     float size = write_pairs(c, pairs, [&] {
       if (more) load_inputs<true>(p, c.warp, next, inputs_arrived);
@@ -210,7 +230,8 @@ extern "C" __global__ __launch_bounds__(256, 1) void NAME(const __grid_constant_
     await_products(d.lefts[0], d.lefts[1], d.right);
     UNROLL for (int i = 0; i < 16; i++) {
       float early = c.early[i / 2 % 2], late = c.late[i / 2 % 2];
-      UNROLL for (int reader = 0; reader < 2; reader++) d.lefts[reader][16 + i] = d.lefts[reader][16 + i] * early * late;
+      UNROLL for (int reader = 0; reader < 2; reader++)
+        d.lefts[reader][16 + i] = d.lefts[reader][16 + i] * early * late;
       d.right[i] = d.right[i] * late * early;
     }
     begin_products(d.lefts[0], d.lefts[1], d.right);
@@ -221,13 +242,14 @@ extern "C" __global__ __launch_bounds__(256, 1) void NAME(const __grid_constant_
 
     // The inputs' gradients replace the factors. A log-gate is in every later token's log-decay, and in the
     // whole chunk's. The factors are taken as they were rounded, so that what a pair of tokens adds at one
-    // end cancels exactly at the other.
+    // end cancels exactly at the other. Their sums take two terms, for 16 bits.
     c.refresh();
-    float later[4] = {d_whole[0], d_whole[0], d_whole[1], d_whole[1]}, slope = c.rate * (-1 / (LOG2_E * LOG2_E * STEP_SCALE));
+    float later[4] = {d_whole[0], d_whole[0], d_whole[1], d_whole[1]};
+    float slope = c.rate * (-1 / (LOG2_E * LOG2_E * STEP_SCALE));  // `openings` are steps, not sigmoids
     u32 ones = pack(1, 1), from_diagonal = pack(c.column >= c.row, c.column + 1 >= c.row);
     float openings[16];
     u32 steps[8];
-    // This changes nothing, but the compiler cannot tell, and so finds the decays again instead of spilling them.
+    // This changes nothing, but the compiler cannot tell: it finds the decays again instead of spilling them.
     UNROLL for (int i = 0; i < 16; i++) c.gates[i] ^= at.length() >> 31;
     UNROLL for (int n = 3; n >= 0; n--) {
       if (n % 2) {
@@ -246,12 +268,13 @@ extern "C" __global__ __launch_bounds__(256, 1) void NAME(const __grid_constant_
         UNROLL for (int e = 0; e < 2; e++) {
           int i = 8 * n + 2 * m + e;
           float decay = fast_exp2(logs[i % 8]), inverse = fast_exp2(-logs[i % 8]);
-          d_log[e] = d.lefts[0][i] * unpack(k[m], e) + d.lefts[1][i] * unpack(q[m], e) - d.right[i] * unpack(right[m], e);
+          d_log[e] = d.lefts[0][i] * unpack(k[m], e) + d.lefts[1][i] * unpack(q[m], e) -
+                     d.right[i] * unpack(right[m], e);
           d_k[e] = (d.right[i] * inverse - d.lefts[0][i] * decay) * ((e ? k_scale.y : k_scale.x) * size);
           d_q[e] = d.lefts[1][i] * decay * ((e ? q_scale.y : q_scale.x) * size);
         }
         k[m] = pack(d_k[0], d_k[1]), q[m] = pack(d_q[0], d_q[1]), high[m] = pack(d_log[0], d_log[1]);
-        low[m] = pack(d_log[0] - unpack(high[m], 0), d_log[1] - unpack(high[m], 1));  // two terms sum to 16 bits
+        low[m] = pack(d_log[0] - unpack(high[m], 0), d_log[1] - unpack(high[m], 1));
       }
       c.write_columns(k, K_LEFT + c.group * BOX, n), c.write_columns(q, Q_LEFT + c.group * BOX, n);
       float d_gates[8];
@@ -264,7 +287,8 @@ extern "C" __global__ __launch_bounds__(256, 1) void NAME(const __grid_constant_
       UNROLL for (int i = 0; i < 8; i++) {
         int h = i / 2 % 2;
         float argument = c.argument(4 * n + i / 2, i % 2), opening = openings[n % 2 * 8 + i];
-        d_gates[i] = fmaf(d_gates[i], size * slope, d_kept[h] * slope) * (opening * fmaf(opening, -c.inverse_step, 1));
+        d_gates[i] =
+            fmaf(d_gates[i], size * slope, d_kept[h] * slope) * (opening * fmaf(opening, -c.inverse_step, 1));
         d_bias[h] += d_gates[i], d_rate[h] += d_gates[i] * argument;
       }
       pin(d_bias), pin(d_rate), round_pairs(right, d_gates);
@@ -277,9 +301,11 @@ extern "C" __global__ __launch_bounds__(256, 1) void NAME(const __grid_constant_
   if (p.last) UNROLL for (int i = 0; i < 64; i++) *(float*)stored_at(p.last, i) = d_state[i];
   UNROLL for (int h = 0; h < 2; h++) {
     UNROLL for (int apart = 1; apart < 4; apart *= 2)
-      d_bias[h] += __shfl_xor_sync(~0u, d_bias[h], apart), d_rate[h] += __shfl_xor_sync(~0u, d_rate[h], apart);
+      d_bias[h] += __shfl_xor_sync(~0u, d_bias[h], apart),
+          d_rate[h] += __shfl_xor_sync(~0u, d_rate[h], apart);
     u64 channel = segment.slot() * D + 16 * c.warp + c.row + 8 * h;
-    if (c.column == 0) p.d_dt_bias[channel] = d_bias[h], p.d_a_log[channel] = d_rate[h] * fast_inverse(c.rate);
+    if (c.column == 0)
+      p.d_dt_bias[channel] = d_bias[h], p.d_a_log[channel] = d_rate[h] * fast_inverse(c.rate);
   }
   await_stores();
 }

@@ -13,6 +13,7 @@ constexpr u32 GATES = 0, KEYS = TILE, QUERIES = 2 * TILE, K_LEFT = 3 * TILE, Q_L
 // A box of right factors has 96 rows: the early keys as seen from the late half's middle, then all keys.
 constexpr u32 RIGHTS = 5 * TILE, RIGHT_BOX = 6 * BLOCK, K_RIGHT = RIGHTS + 2 * BLOCK;
 constexpr u32 SCORES = RIGHTS + 2 * RIGHT_BOX, SPARE = SCORES + BOX;  // each kernel has seven more tiles
+// Then floats: inverse norms of keys and of queries, betas, and 128 for a kernel's own use.
 constexpr u32 SCALES = 14 * TILE, BETAS = SCALES + 512, VECTOR = BETAS + 256, BARRIERS = VECTOR + 512;
 
 struct Problem {
@@ -20,7 +21,7 @@ struct Problem {
   Matrix incoming, outgoing, written, states;  // incoming: v, or d_out
   const int4* segments;
   const unsigned short* beta;
-  const float *a_log, *dt_bias, *first;
+  const float *a_log, *dt_bias, *first;  // going back, `first` and `last` are gradients, in the order met
   float *last, *transitions, *d_a_log, *d_dt_bias;
   unsigned short* d_beta;
   float lower_bound;
@@ -38,8 +39,11 @@ struct Place {
   int start, end, index, column;
   DEVICE int length() const { return end - start; }  // 64 or more if the chunk is full
   DEVICE Box tokens(int box, int skipped = 0) const { return Box(start + skipped, column + 64 * box, end); }
-  DEVICE Box matrix(int rows, int top, int box) const { return Box(index * rows + top, 64 * box, (index + 1) * rows); }
-  DEVICE Box state(int box) const { return matrix(D, (box & 1) * 64, box >> 1); }  // two columns of two boxes
+  DEVICE Box matrix(int rows, int top, int box) const {
+    return Box(index * rows + top, 64 * box, (index + 1) * rows);
+  }
+  // A state is two columns of two boxes.
+  DEVICE Box state(int box) const { return matrix(D, (box & 1) * 64, box >> 1); }
 };
 
 struct Segment {
@@ -63,7 +67,8 @@ DEVICE void load_box(const Matrix& from, Box at, u32 to, Barrier done) {
 
 template <bool READS>
 DEVICE void load_inputs(const Problem& p, int warp, Place at, Barrier done) {
-  if (warp < 4 + 2 * READS && elected()) load_box(p.inputs[warp >> 1], at.tokens(warp & 1), GATES + warp * BOX, done);
+  if (warp < 4 + 2 * READS && elected())
+    load_box(p.inputs[warp >> 1], at.tokens(warp & 1), GATES + warp * BOX, done);
 }
 
 // The first 64 threads get a token's logit each, as its bits, so that nothing waits for the load yet.
@@ -85,7 +90,10 @@ struct Thread {
   u32 along = lane % 16 * 128 + (lane / 16 ^ lane % 8) * 16;
 
   // Keeps the compiler from filling the registers with addresses that it found ahead of time.
-  DEVICE void refresh() { forget(group), forget(quarter), forget(warp), forget(down), forget(along), forget(column), forget(row), forget(lane); }
+  DEVICE void refresh() {
+    forget(group), forget(quarter), forget(warp), forget(down), forget(along), forget(column), forget(row),
+        forget(lane);
+  }
 
   // The warp's 16 columns of a box, transposed: `n` counts 16 rows.
   DEVICE void read_columns(u32* to, u32 box, int n) const { read_matrices<true>(to, down + box + n * BLOCK); }
@@ -93,7 +101,9 @@ struct Thread {
     write_matrices<true>(from, down + box + n * BLOCK);
   }
   // Columns 16 n on of the 16 rows at `block`. From n = 4 they lie in a box `stride` further.
-  DEVICE u32 rows(u32 block, int n, u32 stride = BOX) const { return (along ^ n % 4 * 32) + block + n / 4 * stride; }
+  DEVICE u32 rows(u32 block, int n, u32 stride = BOX) const {
+    return (along ^ n % 4 * 32) + block + n / 4 * stride;
+  }
 
   // The scalar products of the rows of two matrices of 16 x 128, for this thread's two rows.
   DEVICE float2 row_products(const u32* a, const u32* b) const {
@@ -137,8 +147,10 @@ struct Chunk : Thread {
     u32 around = pack_half(column <= row ? -WEIGHT : WEIGHT, column < row ? -WEIGHT : WEIGHT);
     UNROLL for (int i = 0; i < 8; i++) sums[i] = 0;
     UNROLL for (int n = 0; n < 2; n++) UNROLL for (int m = 0; m < 2; m++) {
-      auto signs = [&, to = 2 * second + n](int from) { return from < to ? before : from == to ? around : after; };
-      mma<true>(sums + 4 * n, steps + 4 * m, signs(2 * m), signs(2 * m + 1));
+        auto signs = [&, to = 2 * second + n](int from) {
+          return from < to ? before : from == to ? around : after;
+        };
+        mma<true>(sums + 4 * n, steps + 4 * m, signs(2 * m), signs(2 * m + 1));
     }
   }
 
@@ -154,13 +166,16 @@ struct Chunk : Thread {
     }
     u32 steps[16];
     UNROLL for (int i = 0; i < 16; i++) steps[i] = pack_half(step(i, 0), step(i, 1));
-    if (threadIdx.x < CHUNK) shared(BETAS)[threadIdx.x] = fast_inverse(1 + fast_exp2(-LOG2_E * unpack(logit, 0)));
+    if (threadIdx.x < CHUNK)
+      shared(BETAS)[threadIdx.x] = fast_inverse(1 + fast_exp2(-LOG2_E * unpack(logit, 0)));
     if (READS || group == 0) {
       u32 vectors[32], block = group * TILE + quarter * BLOCK;
       UNROLL for (int n = 0; n < 8; n++) read_matrices<false>(vectors + 4 * n, rows(KEYS + block, n));
-      if (stash) UNROLL for (int n = 0; n < 8; n++) write_matrices<false>(vectors + 4 * n, rows(stash + block, n));
+      if (stash)
+        UNROLL for (int n = 0; n < 8; n++) write_matrices<false>(vectors + 4 * n, rows(stash + block, n));
       float2 squares = row_products(vectors, vectors);
-      if (column < 4) shared(SCALES)[16 * warp + row + 4 * column] = rsqrtf((column ? squares.y : squares.x) + NORM_EPS);
+      if (column < 4)
+        shared(SCALES)[16 * warp + row + 4 * column] = rsqrtf((column ? squares.y : squares.x) + NORM_EPS);
     }
     UNROLL for (int n = 0; n < 4; n++) sum_steps(logs + 8 * n, steps + n / 2 * 8, n % 2);
     UNROLL for (int n = 0; n < 4; n++) {
@@ -180,7 +195,8 @@ struct Chunk : Thread {
       UNROLL for (int m = 0; m < 4; m++) {
         int i = 4 * n + m, h = m % 2;
         float2 scales[2];
-        UNROLL for (int of = 0; of < 1 + READS; of++) scales[of] = *shared<float2>(SCALES + 4 * (64 * of + i / 2 * 8 + column));
+        UNROLL for (int of = 0; of < 1 + READS; of++)
+          scales[of] = *shared<float2>(SCALES + 4 * (64 * of + i / 2 * 8 + column));
         float from_start = n < 2 ? early[h] : early[h] * early[h] * late[h], q[2], left[2], right[2], seen[2];
         UNROLL for (int e = 0; e < 2; e++) {
           float log = logs[2 * i + e], key = unpack(keys[i], e) * (e ? scales[0].y : scales[0].x);
@@ -189,7 +205,8 @@ struct Chunk : Thread {
           seen[e] = n < 2 ? right[e] * early[h] * late[h] : right[e];
           if (READS) q[e] = unpack(queries[i], e) * (e ? scales[1].y : scales[1].x) * factor;
         }
-        k_left[m] = pack(left[0], left[1]), k_right[m] = pack(right[0], right[1]), k_late[m] = pack(seen[0], seen[1]);
+        k_left[m] = pack(left[0], left[1]), k_right[m] = pack(right[0], right[1]),
+        k_late[m] = pack(seen[0], seen[1]);
         k_in[i] = pack(left[0] * from_start, left[1] * from_start);
         k_out[i] = pack_half(seen[0] * late[h], seen[1] * late[h]);
         from_start *= QUERY_SCALE;
@@ -199,7 +216,7 @@ struct Chunk : Thread {
       if (n < 2) write_columns(k_late, RIGHTS + group * RIGHT_BOX, n);
       if (READS) write_columns(q_left, Q_LEFT + group * BOX, n);
     }
-    UNROLL for (int i = 0; i < 16; i++) scores[i] = 0;  // or the last chunk's would be kept for a group that has none
+    UNROLL for (int i = 0; i < 16; i++) scores[i] = 0;  // or the compiler would keep the last chunk's
     pin(k_in), pin(k_out);
     if (READS) pin(q_in);
   }
@@ -231,7 +248,8 @@ struct Chunk : Thread {
     read_matrices<false>(plain, diagonal), read_matrices<true>(turned, diagonal);
     UNROLL for (int h = 0; h < 2; h++) {
       float2 beta = *shared<float2>(BETAS + 4 * (16 * quarter + 8 * h + column));
-      u32 pair = row % 2 ? pack_half(unpack_half(plain[3 * h], 0) * (beta.x * beta.y), beta.y) : pack_half(beta.x, 0);
+      u32 pair = row % 2 ? pack_half(unpack_half(plain[3 * h], 0) * (beta.x * beta.y), beta.y)
+                         : pack_half(beta.x, 0);
       solved[h] = row / 2 == column / 2 ? pair : 0;
     }
     // Multiplies two pairs of 8 x 8 matrices at once.
@@ -245,7 +263,8 @@ struct Chunk : Thread {
     UNROLL for (int level = 1; level < 3; level++) {
       bool joined = (row >> level ^ 1) == column >> level;
       twice(joins, solved[0], solved[1], turned[0], turned[3]);
-      twice(joins, joined ? joins[0] : 0, joined ? joins[1] : 0, transposed(solved[0]), transposed(solved[1]));
+      twice(joins, joined ? joins[0] : 0, joined ? joins[1] : 0, transposed(solved[0]),
+            transposed(solved[1]));
       if (joined) solved[0] = joins[0], solved[1] = joins[1];
     }
     twice(joins, solved[1], 0, turned[1], 0);
@@ -264,10 +283,13 @@ struct Chunk : Thread {
       UNROLL for (int which = 0; which < 1 + BOTH; which++) {
         u32 *x = which ? scores : k_out, rest[4], rounded[4];
         float sums[8], solved[8] = {}, scale = which && READS ? QUERY_SCALE : 1;
-        auto add = [&](float* to, const u32* a, const u32* b) { mma<true>(to, a, b[0], b[1]), mma<true>(to + 4, a, b[2], b[3]); };
+        auto add = [&](float* to, const u32* a, const u32* b) {
+          mma<true>(to, a, b[0], b[1]), mma<true>(to + 4, a, b[2], b[3]);
+        };
         UNROLL for (int i = 0; i < 8; i++) sums[i] = unpack_half(x[4 * n + i / 2], i % 2);
         UNROLL for (int m = 3; m > n; m--) add(sums, x + 4 * m, blocks[m]);
-        UNROLL for (int i = 0; i < 4; i++) rest[i] = n == 3 ? x[4 * n + i] : pack_half(sums[2 * i], sums[2 * i + 1]);
+        UNROLL for (int i = 0; i < 4; i++)
+          rest[i] = n == 3 ? x[4 * n + i] : pack_half(sums[2 * i], sums[2 * i + 1]);
         add(solved, rest, blocks[n]);
         UNROLL for (int i = 0; i < 4; i++) {
           x[4 * n + i] = pack_half(solved[2 * i], solved[2 * i + 1]);

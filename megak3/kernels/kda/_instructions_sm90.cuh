@@ -35,7 +35,8 @@ DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
 
 // condition ? a : b, which the compiler cannot turn into an index. That would move an array to memory.
 DEVICE float either(bool condition, float a, float b) {
-  asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; selp.f32 %0, %0, %1, p; }" : "+f"(a) : "f"(b), "r"(int(condition)));
+  asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; selp.f32 %0, %0, %1, p; }"
+      : "+f"(a) : "f"(b), "r"(int(condition)));
   return a;
 }
 
@@ -61,7 +62,8 @@ DEVICE void read_matrices(u32* to, u32 offset) {
 template <bool TRANSPOSED>
 DEVICE void write_matrices(const u32* from, u32 offset) {
 #define MATRICES(kind) PTX("stmatrix.sync.aligned.m8n8.x4" kind ".shared.b16 [%4], {%0, %1, %2, %3};" \
-                           ::"r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]), "r"(shared_address(offset)))
+                           ::"r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]),          \
+                           "r"(shared_address(offset)))
   if (TRANSPOSED) MATRICES(".trans"); else MATRICES("");
 #undef MATRICES
 }

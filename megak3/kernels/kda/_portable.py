@@ -27,7 +27,7 @@ class Portable:
     ) -> None:
         q, k, self.v, *rest = inputs
         self.segments, self.bounded, self.gpu = segments, is_bounded(lower_bound), chip(q.device)
-        self.inputs = (q, k, *rest, segments.plan.chunks, lower_bound)
+        self.per_token, self.inputs = (q, k, *rest[:2]), (q, k, *rest, segments.plan.chunks, lower_bound)
         self.sizes = {"H": segments.heads, "D": segments.dim}
         self.warps = segments.dim // 16  # one for each 16 rows of a tile
         self.grid = (segments.chunks * segments.heads,)
@@ -66,7 +66,7 @@ class Portable:
         self._scan_back(d_out, d_last=d_last, d_first=d_first, d_v=d_v, d_states=d_states)
         del self.prepared
 
-        d_q, d_k, *rest = (torch.empty_like(x) for x in self.inputs[:4])
+        d_q, d_k, *rest = (torch.empty_like(x) for x in self.per_token)
         rest += (per_chunk(dim, dtype=torch.float32) for _ in range(2))
         tensors = (d_out, d_v, written, states, d_states, d_q, d_k, *rest)
         if self.bounded:
@@ -75,7 +75,11 @@ class Portable:
                 *self.inputs, *constants, *tensors, ahead, **self.sizes, num_warps=self.warps
             )
         else:
-            any_decay.gradients[self.grid](*self.inputs, self.spans, *tensors, **self.sizes, num_stages=1)
+            # Around a loop, Triton 3.6 asks for more of Blackwell's tensor memory than there is.
+            unroll = 2 if self.gpu.architecture.startswith(("sm10", "sm11")) else None
+            any_decay.gradients[self.grid](
+                *self.inputs, self.spans, *tensors, **self.sizes, UNROLL=unroll, num_stages=1
+            )
         return d_q, d_k, d_v, *rest
 
     def _scan(self, **given: Tensor | None) -> None:
@@ -100,8 +104,8 @@ def _summing_matrices(dtype: torch.dtype, device: torch.device) -> tuple[Tensor,
     """Products with these sum over tokens: from the middle of a half chunk, to a chunk's end, and to cuts."""
     i, j = torch.arange(CHUNK, device=device)[:, None], torch.arange(CHUNK, device=device)
     signs = torch.where(i <= j, -0.5, 0.5) / STEP_SCALE.value * ((i < CHUNK // 2) == (j < CHUNK // 2))
-    cuts = [
-        (j >> level | 1) << level for level in range(any_decay.LEVELS.value)
-    ]  # the first token after each
-    spans = torch.stack([(i >= cut) != (i > j) for cut in (*cuts, 0, CHUNK)])
+    # For each token, the first token after its cut.
+    cuts = [(j >> level | 1) << level for level in range(any_decay.LEVELS.value)]
+    cuts += [torch.full_like(j, 0), torch.full_like(j, CHUNK)]
+    spans = torch.stack([(i >= cut) != (i > j) for cut in cuts])
     return signs.to(dtype if dtype == torch.float32 else torch.float16), (i >= j).to(dtype), spans.to(dtype)

@@ -2,7 +2,7 @@
 //
 // The state stays in registers as [value, key], 64 values to a warp group. By JOB, the kernel finds
 //   OUTPUT       the outputs, and the last state if asked
-//   STATES       each chunk's entering state and written values, for `backward`
+//   STATES       each chunk's entering state and written values, for _backward_sm90.cu
 //   TRANSITIONS  the segment's action on a state: a second state carries the identity past values of zero
 //   BACK         the gradient that the segment's outputs give to its first state
 
@@ -29,11 +29,13 @@ extern "C" __global__ __launch_bounds__(256, 1) void NAME(const __grid_constant_
   Barrier inputs_arrived{shared_address(BARRIERS)}, incoming_arrived = inputs_arrived[1];
   // The last two warps see to the incoming and outgoing tiles, and group 0 to the state.
   auto load_incoming = [&](Place at) {
-    if (c.warp >= 6 && elected()) load_box(p.incoming, at.tokens(c.warp & 1), INCOMING + (c.warp & 1) * BOX, incoming_arrived);
+    if (c.warp >= 6 && elected())
+      load_box(p.incoming, at.tokens(c.warp & 1), INCOMING + (c.warp & 1) * BOX, incoming_arrived);
   };
   auto store_outgoing = [&](Place at) {
     Box to = JOB == OUTPUT ? at.tokens(c.warp & 1) : at.matrix(CHUNK, 0, c.warp & 1);
-    if (STORES && c.warp >= 6 && elected()) p.outgoing.store(to, shared_address(OUTGOING + (c.warp & 1) * BOX), false);
+    if (STORES && c.warp >= 6 && elected())
+      p.outgoing.store(to, shared_address(OUTGOING + (c.warp & 1) * BOX), false);
   };
   if (threadIdx.x == 0) inputs_arrived.init(4 + 2 * READS), incoming_arrived.init(2);
   publish();
@@ -71,7 +73,8 @@ extern "C" __global__ __launch_bounds__(256, 1) void NAME(const __grid_constant_
       c.write_columns(c.k_in + 4 * n, K_IN + c.group * BOX, n);
       if (READS) c.write_columns(c.q_in + 4 * n, Q_IN + c.group * BOX, n);
     }
-    if (c.column < 4) shared(VECTOR)[16 * c.warp + c.row + 4 * c.column] = c.column ? c.whole_decay(1) : c.whole_decay(0);
+    if (c.column < 4)
+      shared(VECTOR)[16 * c.warp + c.row + 4 * c.column] = c.column ? c.whole_decay(1) : c.whole_decay(0);
     if (JOB == STATES && c.group == 0) await_stores();
     incoming_arrived.wait(step % 2);
     publish();
@@ -82,7 +85,8 @@ extern "C" __global__ __launch_bounds__(256, 1) void NAME(const __grid_constant_
       UNROLL for (int n = 0; n < 4; n++) c.read_columns(incoming + 4 * n, INCOMING + c.group * BOX, n);
       if (JOB == TRANSITIONS) return;
       round_pairs(rounded, state);
-      if (JOB == STATES) UNROLL for (int n = 0; n < 8; n++) c.write_columns(rounded + 4 * n, STATE + c.group * TILE, n);
+      if (JOB == STATES)
+        UNROLL for (int n = 0; n < 8; n++) c.write_columns(rounded + 4 * n, STATE + c.group * TILE, n);
       decay(state);
     };
     // What needs neither k_out nor the scores.
@@ -102,7 +106,7 @@ extern "C" __global__ __launch_bounds__(256, 1) void NAME(const __grid_constant_
     if (c.group == 0) c.multiply(), c.invert_diagonal(LOWER);
     ready();
     if (READS && c.group == 1) c.multiply();
-    if (!READS) start();  // with queries, it would hold up group 1's longer substitution
+    if (!READS) start();  // with queries, it measured faster after the solve
     if (JOB == STATES) publish(); else __syncthreads();
     if (more) load_incoming(next);
     if (JOB == STATES && c.group == 0 && elected())
@@ -116,11 +120,13 @@ extern "C" __global__ __launch_bounds__(256, 1) void NAME(const __grid_constant_
       await_products<READS>(residual);
       round_pairs(values, residual);
       begin_products(values, state);
-      UNROLL for (int k = 0; k < 4; k++) wgmma<64, false>(out, values + 4 * k, SCORES + 32 * k, READS || k > 0);
+      UNROLL for (int k = 0; k < 4; k++)
+        wgmma<64, false>(out, values + 4 * k, SCORES + 32 * k, READS || k > 0);
       write_state(state, values, K_OUT);
     } else if (JOB == BACK) {
       begin_products(rounded);
-      UNROLL for (int k = 0; k < 4; k++) wgmma<64, true>(residual, incoming + 4 * k, SCORES + k * BLOCK, k > 0);
+      UNROLL for (int k = 0; k < 4; k++)
+        wgmma<64, true>(residual, incoming + 4 * k, SCORES + k * BLOCK, k > 0);
       read_state(residual, rounded, K_OUT, true);
       commit_products();
       await_products(residual, state);
