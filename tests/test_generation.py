@@ -258,3 +258,27 @@ def test_a_subclass_of_sampling_still_sets_the_distribution():
 
     generate(random_model(FEW_TOKENS), batch := samples(4), sampling=Odd(), draft=2, stop={None})
     assert {token for sample in batch for token in sample.tokens} == {1, 3}
+
+
+def test_arguments_that_the_first_release_took_still_work(monkeypatch):
+    model = random_model(FEW_TOKENS)
+
+    def tokens(prompt=(1, 2), limit=40, **settings):
+        generate(model, [sample := Sample(prompt, limit, 2)], **{"stop": {3}} | settings)
+        return sample.tokens
+
+    class Own:
+        probabilities = staticmethod(lambda logits: logits.softmax(-1))
+
+    monkeypatch.setattr("megak3.inference.generation.host_memory", lambda: 2**20)
+    expected = tokens()
+    assert 1 < len(expected) < 40
+    assert tokens(limit=10**12) == tokens(limit=float("inf")) == tokens(sampling=Own()) == expected
+    assert tokens(limit=1.5) == expected[:2]
+    assert (
+        tokens([*torch.tensor([1, 2])], stop=torch.tensor([3]), sampling=Sampling(torch.ones(()))) == expected
+    )
+    assert tokens(stop=range(3, 5000), draft=2) == tokens(draft=2)
+    monkeypatch.setattr("megak3.inference.generation._room", lambda *_: 6)
+    with pytest.raises(ConfigError, match="filled the cache's 6 tokens"):
+        tokens(stop=())

@@ -19,7 +19,7 @@ from megak3.layers.image import CELL, Image
 from megak3.model import K3Config, Model
 from megak3.parallel.collectives import all_gather, own_share
 
-MOST_TOP_LOGPROBS, MOST_STOP_IDS = 256, 1024
+MOST_TOP_LOGPROBS = 256
 TOLERANCES = {torch.float64: 1e-6, torch.float32: 5e-3}  # of a token's norm; else NARROW_TOLERANCE
 NARROW_TOLERANCE = 0.1
 LONGEST_TRIAL = 8192  # tokens
@@ -50,7 +50,7 @@ def check_generation(model: Model, draft: int = 0) -> None:
             )
 
 
-def check_request(request: Request, config: K3Config, max_length: int | None, draft: int) -> None:
+def check_request(request: Request, config: K3Config, max_length: int | None) -> None:
     whole = {
         name: getattr(request, name) for name in ("max_tokens", "top_k", "seed", "top_logprobs", "resumed")
     }
@@ -71,11 +71,9 @@ def check_request(request: Request, config: K3Config, max_length: int | None, dr
             f"text, of {max_length:,} tokens; shorten them, or give the engine a larger cache"
         )
     if not (len(prompt) and _integers(prompt) and 0 <= min(prompt) <= max(prompt) < size):
-        raise ConfigError(f"a prompt needs at least one token, and all must lie in 0 to {size - 1}")
+        raise ConfigError(f"a prompt needs at least one token, and all must be integers in 0 to {size - 1}")
     if not _integers(request.stop_ids):
         raise ConfigError("stop_ids must be integers")
-    if draft and len(request.stop_ids) > MOST_STOP_IDS:
-        raise ConfigError(f"with a draft, stop_ids may have at most {MOST_STOP_IDS:,} ids")
     if not 0 <= request.top_logprobs <= MOST_TOP_LOGPROBS:
         raise ConfigError(f"top_logprobs={request.top_logprobs} must lie in 0 to {MOST_TOP_LOGPROBS}")
     if not 0 <= request.resumed <= len(prompt):

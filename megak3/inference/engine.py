@@ -134,7 +134,7 @@ class Engine:
 
     def check(self, request: Request) -> None:
         """Raises ConfigError if `submit` would."""
-        check_request(request, self.model.config, self.max_length, self.runner.draft)
+        check_request(request, self.model.config, self.max_length)
 
     def submit(self, request: Request) -> int:
         """The id under which its outputs will come."""
@@ -222,12 +222,16 @@ def pages_within(model: Model, geometry: Geometry, size: int | None) -> int:
 
 
 def _pool(geometry: Geometry, pages: int, device: torch.device) -> Pool:
+    size = pages * geometry.page_bytes
+    refusal = ConfigError(
+        f"a cache of {size >> 20:,} MiB does not fit on {device}; choose a smaller one, or more ranks: "
+        "`megak3 plan` says how many tokens fit"
+    )
+    if size >= 2**63:
+        raise refusal
     try:
         return Pool(geometry, pages, device)
     except RuntimeError as error:
         if not isinstance(error, torch.OutOfMemoryError) and "allocate" not in str(error):
             raise
-        raise ConfigError(
-            f"a cache of {pages * geometry.page_bytes / 2**30:,.1f} GiB does not fit on {device}; choose a "
-            "smaller one, or more ranks: `megak3 plan` says how many tokens fit"
-        ) from error
+        raise refusal from error

@@ -1,10 +1,14 @@
 """Generation for a batch that is known in advance."""
 
+import math
+import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from megak3.engine.capacity import host_memory
+from megak3.errors import ConfigError
 from megak3.inference.checks import check_generation, check_request
 from megak3.inference.engine import Acceptance, Engine, pages_within
 from megak3.inference.request import Request
@@ -58,19 +62,11 @@ def generate(
     """
     check_generation(model, draft)
     mesh, busy = model.mesh, [sample for sample in samples if not sample.done]
-    stop = {token for token in stop if token is not None}  # as a config's missing eos_token_id is
-    requests = [
-        Request(
-            [*x.prompt, *x.tokens] if len(x.prompt) else [],
-            x.limit - len(x.tokens),
-            *(sampling.temperature, sampling.top_p, sampling.top_k, stop, x.key),
-            images=x.images,
-            resumed=len(x.tokens),
-        )
-        for x in busy
-    ]
+    custom = getattr(sampling.probabilities, "__func__", None) is not Sampling.probabilities
+    stop = {_plain(token) for token in stop if token is not None}  # as a config's missing eos_token_id is
+    requests = [_request(sample, Sampling() if custom else sampling, stop) for sample in busy]
     for request in requests:
-        check_request(request, model.config, None, draft)
+        check_request(request, model.config, None)
 
     def all_done() -> bool:
         return not largest([int(any(not sample.done for sample in busy))], mesh.device, peers(mesh))[0]
@@ -78,9 +74,11 @@ def generate(
     finished = until or all_done
     if finished():
         return Acceptance()
+    if not (room := cache_tokens):
+        room = _room(model, requests, draft)
+        # A limit may be far beyond any cache, where a stop token or `until` is meant to end the text.
+        requests = [replace(x, max_tokens=min(x.max_tokens, room - len(x.prompt))) for x in requests]
     longest = max((len(request.prompt) + request.max_tokens for request in requests), default=2)
-    room = cache_tokens or _room(model, requests, draft)
-    custom = type(sampling).probabilities is not Sampling.probabilities
     engine = Engine(
         model,
         cache_tokens=room,
@@ -97,6 +95,11 @@ def generate(
             sample.tokens += output.tokens
             sample.log_probs += output.logprobs
             sample.stopped = output.finish == "stop"
+            if output.finish and not sample.done and len(sample.prompt) + len(sample.tokens) == room:
+                raise ConfigError(
+                    f"a text has filled the cache's {room:,} tokens without a stop; lower its limit, or "
+                    "give a larger cache"
+                )
         if engine.scheduler.waiting:
             report_slow_path(
                 "generation", "the cache has no room for all samples at once, so they take turns"
@@ -109,6 +112,24 @@ def generate(
             del running[number]
 
 
+def _request(sample: Sample, sampling: Sampling, stop: Collection[int]) -> Request:
+    """For what the sample still lacks."""
+    return Request(
+        [*map(_plain, sample.prompt), *sample.tokens] if len(sample.prompt) else [],
+        math.ceil(min(sample.limit, sys.maxsize)) - len(sample.tokens),
+        *map(_plain, (sampling.temperature, sampling.top_p, sampling.top_k)),
+        stop_ids=stop,
+        seed=_plain(sample.key),
+        images=sample.images,
+        resumed=len(sample.tokens),
+    )
+
+
+def _plain(number: Any) -> Any:
+    """Python's own number for one of torch's or NumPy's."""
+    return number.item() if hasattr(number, "item") else number
+
+
 def _room(model: Model, requests: Sequence[Request], draft: int) -> int:
     """In tokens: enough for all requests and for the prompts that they share, or as much as there is."""
     geometry = geometry_of(model, draft)
@@ -116,8 +137,9 @@ def _room(model: Model, requests: Sequence[Request], draft: int) -> int:
     shared = sum(count > 1 for count in Counter(tuple(x.prompt) for x in requests).values())
     needed = sum(pages) + (len(requests) + shared) * geometry.state_pages
     longest = max((len(x.prompt) + x.max_tokens for x in requests), default=2)
+    least = max((len(x.prompt) + 1 for x in requests), default=2)
     mesh, size = model.mesh, None
     if mesh.device.type != "cuda":
         size = -largest([-int(HOST_SHARE * host_memory())], mesh.device, mesh.sequence, mesh.pp)[0]
     most = geometry.tokens_in(pages_within(model, geometry, size))
-    return max(longest, min(needed * geometry.page_tokens, most))
+    return max(least, min(max(needed * geometry.page_tokens, longest), most))
