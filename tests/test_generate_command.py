@@ -18,6 +18,7 @@ from megak3.posttrain import Prompt
 from tests.equivalence import MICRO, RECIPE
 from tests.ranks import run_ranks
 from tests.test_cli import refusal
+from tests.test_serve_text import with_template
 from tests.test_vision import TOWER
 
 TOKENIZER = load_tokenizer("bytes")
@@ -86,7 +87,19 @@ def test_bad_flags_are_refused(folder, capsys):
         (["--tp", 2], "must divide the number of ranks"),
         (["--cache-tokens", 0], "--cache-tokens"),
         (["--cache-tokens", 1, "--max-tokens", 1000], "larger cache"),
+        (["--cache-tokens", 10**20], "does not fit"),
+        (["--packed"], "needs MXFP4 experts"),
     ]:
         assert message in refusal(
             capsys, "generate", folder / "hf", "--tokenizer", "bytes", "--prompt", "a", *flags
         )
+
+
+def test_another_tokenizer_than_the_models_gets_a_warning(folder, tmp_path, caplog):
+    source = shutil.copytree(folder / "hf", tmp_path / "hf")
+    TOKENIZER.save(source)
+    generated(source)
+    assert "--tokenizer" not in caplog.text
+    with_template(tmp_path).save(source)
+    generated(source)
+    assert "is not --tokenizer bytes" in caplog.text

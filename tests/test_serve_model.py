@@ -224,6 +224,8 @@ def test_the_command_refuses_before_it_loads(source, capsys, monkeypatch):
         (["--port", 70000], "--port 70000"),
         (["--tp", 2], "--pp × cp × tp"),
         (["--draft", 2], "needs an MTP layer"),
+        (["--packed"], "needs MXFP4 experts"),
+        (["--pp", 0], "at least 1"),
     ]:
         assert text in refusal(capsys, "serve", source, "--port", 0, *flags)
     monkeypatch.setitem(sys.modules, "aiohttp", None)

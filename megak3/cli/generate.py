@@ -7,20 +7,16 @@ import time
 from pathlib import Path
 from typing import Annotated, Literal
 
-import torch
 from tyro.conf import Positional, UseAppendAction, arg
 
 from megak3 import posttrain
-from megak3.data import load_tokenizer
+from megak3.cli.source import layout_of, loader_of, tokenizer_of
 from megak3.data.order import draw
-from megak3.engine.launch import join_job, pick_device, world_size
-from megak3.engine.load import load_share
+from megak3.engine.launch import join_job
 from megak3.engine.recipe import DType
 from megak3.errors import ConfigError
 from megak3.hf import Weights, open_weights
 from megak3.hf.side_files import GENERATION, parsed, side_files, stops_of
-from megak3.parallel import Layout
-from megak3.recipes import load_composition
 
 
 def generate(
@@ -82,8 +78,8 @@ def generate(
         raise ConfigError("give --prompt TEXT, with at least one character")
     if min(max_tokens, samples) < 1 or draft < 0:
         raise ConfigError("--max-tokens and --samples must be at least 1, and --draft at least 0")
-    if min(pp, tp, cp, 1 if cache_tokens is None else cache_tokens) < 1:
-        raise ConfigError("--pp, --tp, --cp and --cache-tokens must be at least 1")
+    if cache_tokens is not None and cache_tokens < 1:
+        raise ConfigError("--cache-tokens must be at least 1")
     if (effort or image) and not chat:
         raise ConfigError(f"--{'effort' if effort else 'image'} needs --chat")
     sampling, weights = posttrain.Sampling(temperature, top_p, top_k), open_weights(source, base=base)
@@ -93,18 +89,8 @@ def generate(
         sampling = _stored_sampling(weights)
     if image and not weights.config.vision:
         raise ConfigError(f"--image needs a vision tower, and {source} has none")
-    # Lending an expert's weights would cost far more than the few rows of a decoding pass.
-    layout = Layout(pp=pp, tp=tp, cp=cp, ep=max(1, world_size() // pp), dispatch="all-to-all")
-    if problems := layout.problems(world_size()):
-        raise ConfigError("; ".join(problems).replace("layout.", "--"))
-    if not (spec := tokenizer or weights.tokenizer_dir):
-        raise ConfigError(f"{source} has no tokenizer; name one with --tokenizer")
-    if draft and not weights.config.mtp:
-        raise ConfigError(f"--draft needs an MTP layer, and {source} has none; see docs/post-training.md")
-    block, adapt = load_composition(recipe)
-    if not (draft or adapt):  # `adapt` may expect that layer
-        weights.drop_mtp()
-    vocabulary = load_tokenizer(spec)
+    layout, vocabulary = layout_of(pp, tp, cp), tokenizer_of(source, weights, tokenizer)
+    load = loader_of(source, weights, draft=draft, recipe=recipe, packed=packed, dtype=dtype, device=device)
     texts = [os.fsencode(text).decode(errors="replace") for text in prompt for _ in range(samples)]
     shown = [str(path) for path in image]
     turns = [[{"role": "user", "content": x, "images": shown}] if chat else x for x in texts]
@@ -115,9 +101,8 @@ def generate(
         batch.append(posttrain.Sample(ids, max_tokens, draw(seed, number), images=images))
     stop = {asked[0].stop(vocabulary), *stops_of(weights)}
 
-    dtype = dtype or ("bfloat16" if pick_device(device).type == "cuda" else "float32")
     with join_job(layout, device) as mesh:
-        model = load_share(weights, mesh, getattr(torch, dtype), block, adapt, packed=packed)
+        model = load(mesh)
         started = time.perf_counter()
         own = batch if mesh.dp.index == 0 else []
         acceptance = posttrain.generate(

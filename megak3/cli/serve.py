@@ -7,18 +7,14 @@ import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
-import torch
 from tyro.conf import Positional, arg
 
-from megak3.data import load_tokenizer
-from megak3.engine.launch import join_job, pick_device, world_size
-from megak3.engine.load import load_share
+from megak3.cli.source import layout_of, loader_of, tokenizer_of
+from megak3.engine.launch import join_job
 from megak3.engine.recipe import DType
 from megak3.errors import ConfigError
 from megak3.hf import open_weights
 from megak3.inference import Engine
-from megak3.parallel import Layout
-from megak3.recipes import load_composition
 
 
 def serve(
@@ -39,6 +35,7 @@ def serve(
     device: Literal["auto", "cpu", "cuda"] = "auto",
     recipe: str | None = None,
     base: Path | None = None,
+    packed: bool = False,
     pp: int = 1,
     tp: int = 1,
     cp: int = 1,
@@ -62,6 +59,7 @@ def serve(
         device: Where to run.
         recipe: The recipe that composed the model, if it is not stock K3: FILE.py or FILE.py:FUNCTION.
         base: Where an adapter's base is now, if it has moved.
+        packed: Keep MXFP4 experts packed, and decode them in each pass, for a quarter of the memory.
         pp: Pipeline ranks.
         tp: Tensor-parallel ranks.
         cp: Context-parallel ranks, which divide the heads further.
@@ -78,24 +76,14 @@ def serve(
     api_key = os.environ.get("MEGAK3_API_KEY") if api_key is None else api_key
     if os.environ.get("RANK", "0") == "0":
         listen(host, port, api_key).close()  # a refusal should come before the minutes of loading
-    layout = Layout(pp=pp, tp=tp, cp=cp, ep=max(1, world_size() // max(1, pp)), dispatch="all-to-all")
-    if problems := layout.problems(world_size()):
-        raise ConfigError("; ".join(problems).replace("layout.", "--"))
     weights = open_weights(source, base=base)
-    if not (spec := tokenizer or weights.tokenizer_dir):
-        raise ConfigError(f"{source} has no tokenizer; name one with --tokenizer")
-    if draft and not weights.config.mtp:
-        raise ConfigError(f"--draft needs an MTP layer, and {source} has none; see docs/post-training.md")
-    block, adapt = load_composition(recipe)
-    if not (draft or adapt):  # `adapt` may expect that layer
-        weights.drop_mtp()
-    vocabulary = load_tokenizer(spec)
+    layout, vocabulary = layout_of(pp, tp, cp), tokenizer_of(source, weights, tokenizer)
+    load = loader_of(source, weights, draft=draft, recipe=recipe, packed=packed, dtype=dtype, device=device)
     served = Served.of(weights, vocabulary, name=name or str(source), effort=effort, max_patches=max_patches)
 
-    dtype = dtype or ("bfloat16" if pick_device(device).type == "cuda" else "float32")
     with join_job(layout, device) as mesh:
         engine = Engine(
-            load_share(weights, mesh, getattr(torch, dtype), block, adapt),
+            load(mesh),
             cache_tokens=cache_tokens,
             host_tokens=host_tokens,
             vocabulary=vocabulary.vocab_size,

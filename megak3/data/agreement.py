@@ -62,7 +62,7 @@ def same_tokenizer(first: Path, second: Path) -> bool:
     """True too if one cannot be read, which `require_tokenizer` has said."""
     try:
         same_files = _contents(first)[:2] == _contents(second)[:2]
-        return same_files or not _difference(load_tokenizer(first), load_tokenizer(second))
+        return same_files or not difference_of(load_tokenizer(first), load_tokenizer(second))
     except DataError:
         return True
 
@@ -84,7 +84,7 @@ def _compare(first: Path, second: Path, advice: str, flag: str, allowed: bool) -
     difference, our_config, their_config = None, ours[2], theirs[2]
     if ours[:2] != theirs[:2]:
         try:
-            difference = _difference(load_tokenizer(first), load_tokenizer(second))
+            difference = difference_of(load_tokenizer(first), load_tokenizer(second))
         except DataError as error:
             warn(f"cannot tell whether {first} and {second} are the same tokenizer: {error}")
     if difference:
@@ -101,7 +101,7 @@ def _compare(first: Path, second: Path, advice: str, flag: str, allowed: bool) -
         warn(f"{first} and {second} have different chat templates; an export carries its chat corpus's")
 
 
-def _difference(first: Tokenizer, second: Tokenizer) -> str | None:
+def difference_of(first: Tokenizer, second: Tokenizer) -> str | None:
     """Judged by what they do, so that the files' form is free. Either may name more special tokens."""
     small, large = sorted((first, second), key=lambda tokenizer: tokenizer.vocab_size)
     if set(range(small.vocab_size, large.vocab_size)) - large.special_ids:
