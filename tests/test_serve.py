@@ -137,6 +137,15 @@ def test_a_tokenizers_own_template_has_tools_and_refuses_what_it_would_drop(tmp_
         assert "no vision tower" in call(server.url, CHAT, asking(picture(9, 9)))[1]["error"]["message"]
 
 
+def test_a_turn_of_calls_may_end_with_a_token_of_its_own(tmp_path):
+    tokenizer = with_template(tmp_path, "own-end")
+    ids = [*tokenizer.encode('<f=add>{"a": 1}</f>'), tokenizer.special("<|calls|>"), *tokenizer.encode("on")]
+    with serving(ScriptedEngine(lambda _: ids), Served(tokenizer)) as server:
+        body = {"messages": HI, "tools": TOOLS, "max_tokens": len(ids), "add_generation_prompt": True}
+        (choice,) = call(server.url, CHAT, body)[1]["choices"]
+    assert (choice["finish_reason"], choice["message"]["content"]) == ("tool_calls", None)
+
+
 @pytest.mark.parametrize("stride", [1, 4])
 @pytest.mark.parametrize(
     ("stop", "text", "count", "finish"),
@@ -311,6 +320,8 @@ BAD = [
             ({"response_format": {"type": "json_schema"}}, "`json_schema`"),
             ({"reasoning_effort": "huge"}, "`reasoning_effort`"),
             ({"chat_template_kwargs": {"style": "terse"}}, "style"),
+            ({"reasoning_effort": "low", "chat_template_kwargs": {"thinking": False}}, "contradicts"),
+            ({"continue_final_message": True}, "or send false"),
             ({"top_logprobs": 2}, "needs `logprobs`"),
             ({"max_tokens": 2, "max_completion_tokens": 3}, "differ"),
         ]

@@ -25,6 +25,8 @@ SYNTAXES = {
     "kimi": "<|calls|>" + _EACH + "<|call|>{{ c.id }}<|args|>{{ c.function.arguments }}<|done|>{% endfor %}.",
     "mistral": "[CALLS][" + _EACH + _NAMED + ', "id": "{{ c.id }}"}{{ ", " * (not loop.last) }}{% endfor %}]',
     "llama": "{{ raise_exception('one call') if m.tool_calls[1:] }}" + _EACH + _NAMED + "}{% endfor %}",
+    "own-end": _EACH
+    + "<f={{ c.function.name }}>{{ c.function.arguments | tojson }}</f>{% endfor %}<|calls|>",
     "xml": _EACH + "<function={{ c.function.name }}>{{ c.function.arguments | items | list }}{% endfor %}",
 }
 
@@ -41,7 +43,8 @@ def with_template(folder, syntax="hermes", opening=""):
     backend.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(
         "{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
-        + "{% if m.tool_calls %}" + SYNTAXES[syntax] + "{% endif %}<|im_end|>{{ '\n' }}{% endfor %}"
+        + "{% if m.tool_calls %}" + SYNTAXES[syntax] + ("{% else %}<|im_end|>{% endif %}"
+        if syntax == "own-end" else "{% endif %}<|im_end|>") + "{{ '\n' }}{% endfor %}"
         + "{% if add_generation_prompt %}<|im_start|>assistant\n" + opening + "{% endif %}"
     )  # fmt: skip
     return load_tokenizer(folder)
@@ -152,3 +155,19 @@ def test_reasoning_is_opened_by_the_model_or_by_the_template(tmp_path):
     assert read(tokenizer, "<think>cut off </th") == ("cut off </th", "", [])
     assert read(tokenizer, "say <think>") == ("", "say <think>", [])
     assert read(with_template(tmp_path, opening="<think>\n"), "a\n</think>\nb") == ("a", "b", [])
+
+
+@pytest.mark.parametrize("opening", ["", "<think>\n"])
+def test_a_whole_reply_reads_as_its_stream_does(opening, tmp_path):
+    tokenizer = with_template(tmp_path, opening=opening)
+    for rest, expected in [("cut off", ("cut off", "")), ("a</think>b </think>", ("a", "b </think>"))]:
+        ids = tokenizer.encode(rest if opening else f"<think>{rest}")
+        assert chat_format(tokenizer).read(ids, thinking=False) == read(tokenizer, ids)[:2] == expected
+
+
+def test_calls_may_open_with_a_tag_that_begins_as_a_replys_does(tmp_path):
+    with_template(tmp_path, "kimi")
+    file = tmp_path / "chat_template.jinja"
+    file.write_text(file.read_text().replace("{{ m.content }}", "{{ '<|text|>' + m.content if m.content }}"))
+    text = "<|calls|><|call|>functions.add:0<|args|>{}<|done|>."
+    assert read(load_tokenizer(tmp_path), text) == ("", "", [Call("add", {}, "functions.add:0")])

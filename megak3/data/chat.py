@@ -61,7 +61,8 @@ class Xtml:
     """A `ChatFormat`."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer, self.stop = tokenizer, tokenizer.special(END.name)
+        self.tokenizer = tokenizer
+        self.stop = self.call_stop = tokenizer.special(END.name)
 
     def render(self, conversation: Conversation, notes: list[str], *, prompt: bool = False) -> list[Segment]:
         return _render(conversation, notes, prompt)

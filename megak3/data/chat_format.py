@@ -16,6 +16,10 @@ class ChatFormat(Protocol):
     stop: int
     """The token that ends the assistant's turn."""
 
+    @property
+    def call_stop(self) -> int:
+        """The token that ends a turn in which it calls tools."""
+
     def render(self, conversation: Conversation, notes: list[str], *, prompt: bool = False) -> list[Segment]:
         """With `prompt`, it ends in an open assistant turn. What the user should know is added to `notes`."""
 

@@ -35,7 +35,11 @@ class Reply(NamedTuple):
 
 def read_reply(ids: Iterable[int], tokenizer: Tokenizer, *, thinking: bool) -> Reply:
     """The `think` and `response` elements of what the model wrote after a generation prompt."""
-    events = list(stream_reply(ids, tokenizer, thinking=thinking))
+    return whole_reply(XtmlReader(tokenizer, thinking=thinking), ids)
+
+
+def whole_reply(reader: ReplyReader, ids: Iterable[int]) -> Reply:
+    events = [event for token in ids for event in reader.add(token)] + reader.finish()
     return Reply(*("".join(x for kind, x in events if kind == name) for name in Reply._fields))
 
 

@@ -7,6 +7,7 @@ the conversation again with something changed.
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -15,7 +16,7 @@ from typing import Any
 from megak3.data.agreement import warn
 from megak3.data.chat import Encoded, Markup, Segment
 from megak3.data.conversation import Call, Conversation, Message, common_length
-from megak3.data.reply import Reply, ReplyReader
+from megak3.data.reply import Reply, ReplyReader, whole_reply
 from megak3.data.sandbox import ANCHOR, BREAK, GENERATION, compile_template
 from megak3.data.template_reply import CallSyntax, TemplateReader, learn_calls
 from megak3.data.tokenizer import HIDDEN, Tokenizer
@@ -102,8 +103,8 @@ class Template:
         return Encoded(ids, mask + [segments[-1].trained] * (len(ids) - len(mask)), [])
 
     def read(self, ids: Sequence[int], *, thinking: bool) -> Reply:
-        thought, closed, content = self.tokenizer.decode(ids).rpartition("</think>")
-        return Reply(thought.strip().removeprefix("<think>").strip(), content.lstrip() if closed else content)
+        question = Conversation([Message("user", ["Hi"])], thinking=thinking or None)
+        return whole_reply(TemplateReader(self.tokenizer, self._text(question, prompt=True), None), ids)
 
     def reader(self, prompt: Sequence[Segment], *, tools: bool) -> ReplyReader:
         if tools and not self._call_syntax:
@@ -115,15 +116,31 @@ class Template:
         return TemplateReader(self.tokenizer, end, self._call_syntax if tools else None)
 
     @cached_property
-    def _call_syntax(self) -> CallSyntax | None:
-        def written(calls: Sequence[Call]) -> str:
-            function = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
-            tools, question = [{"type": "function", "function": function}], Message("user", ["Hi"])
-            replies = Message("assistant", [ANCHOR]), Message("assistant", tool_calls=calls)
-            plain, text = (self._part(Conversation([question, x], tools), 2, prompt=False) for x in replies)
-            return text[common_length(plain, text) :].partition(self.tokenizer.decode([self.stop]))[0]
+    def call_stop(self) -> int:
+        """Some templates end a turn of calls with a token of its own."""
+        for count in (2, 1):
+            with suppress(DataError):
+                text = self._calling([Call("f", {"k": "v"}, "a" * 9)] * count).rstrip()
+                marks = [x for x in self._added.findall(text) if x not in self.tokenizer.words]
+                if self.stop in map(self.tokenizer.special, marks):
+                    break
+                if marks and text.endswith(marks[-1]) and marks.count(marks[-1]) == 1:
+                    return self.tokenizer.special(marks[-1])
+                break
+        return self.stop
 
-        return learn_calls(written)
+    @cached_property
+    def _call_syntax(self) -> CallSyntax | None:
+        end = self.tokenizer.decode([self.call_stop])
+        return learn_calls(lambda calls: self._calling(calls).partition(end)[0])
+
+    def _calling(self, calls: Sequence[Call]) -> str:
+        """A turn that makes these calls, from where it parts from one that answers."""
+        function = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
+        tools, question = [{"type": "function", "function": function}], Message("user", ["Hi"])
+        replies = Message("assistant", [ANCHOR]), Message("assistant", tool_calls=calls)
+        plain, text = (self._part(Conversation([question, x], tools), 2, prompt=False) for x in replies)
+        return text[len(_OPEN_TAG.sub("", text[: common_length(plain, text)])) :]
 
     def _text(self, conversation: Conversation, prompt: bool = False, notes: list[str] | None = None) -> str:
         names = {name: getattr(conversation, name) for name in _SETTINGS[1:-1]}

@@ -73,7 +73,8 @@ def chat_prompt(body: ChatBody, served: Served, limit: int) -> Prompt:
     reader()  # it refuses tools whose calls it could not read
     ids, _, pictures = form.encode(segments)
     check_length(len(ids), limit, "messages")
-    return Prompt(ids, reader, [form.stop], [_image(*placed) for placed in pictures])
+    stops = [form.stop, form.call_stop] if tools else [form.stop]
+    return Prompt(ids, reader, stops, [_image(*placed) for placed in pictures])
 
 
 def _conversation(body: ChatBody, served: Served, limit: int) -> Conversation:
@@ -88,6 +89,10 @@ def _conversation(body: ChatBody, served: Served, limit: int) -> Conversation:
     kwargs = body.chat_template_kwargs
     if body.reasoning_effort and (twice := {"reasoning_effort", "thinking_effort"} & kwargs.keys()):
         raise ApiError(f"give `reasoning_effort` or `chat_template_kwargs.{min(twice)}`", "reasoning_effort")
+    for key in sorted({"thinking", "enable_thinking"} & kwargs.keys()):
+        if body.reasoning_effort and kwargs[key] is (body.reasoning_effort.lower() == "none"):
+            problem = f"`reasoning_effort` contradicts `chat_template_kwargs.{key}`; send one"
+            raise ApiError(problem, "reasoning_effort")
     silent = not {"thinking", "enable_thinking", "reasoning_effort", "thinking_effort"} & kwargs.keys()
     settings = {
         "tools": body.tools,

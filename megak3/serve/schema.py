@@ -222,6 +222,7 @@ class Body(Object):
 
 class CompletionBody(Sampling, Body):
     harmless = Body.harmless
+    neutral: ClassVar = Sampling.neutral | {"add_special_tokens": False}
     prompt: Annotated[
         list[Annotated[str | Ids, WrapValidator(_prompt)]],
         Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True),
@@ -232,6 +233,10 @@ class CompletionBody(Sampling, Body):
 
 class ChatBody(Sampling, Body):
     harmless = Body.harmless
+    neutral: ClassVar = CompletionBody.neutral | {
+        "add_generation_prompt": True,
+        "continue_final_message": False,
+    }
     messages: Annotated[Items[Message], Field(min_length=1)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
