@@ -117,7 +117,9 @@ def _request(sample: Sample, sampling: Sampling, stop: Collection[int]) -> Reque
     return Request(
         [*map(_plain, sample.prompt), *sample.tokens] if len(sample.prompt) else [],
         math.ceil(min(sample.limit, sys.maxsize)) - len(sample.tokens),
-        *map(_plain, (sampling.temperature, sampling.top_p, sampling.top_k)),
+        temperature=_plain(sampling.temperature),
+        top_p=_plain(sampling.top_p),
+        top_k=_plain(sampling.top_k),
         stop_ids=stop,
         seed=_plain(sample.key),
         images=sample.images,
