@@ -65,12 +65,26 @@ def test_an_image_gives_the_tokens_of_the_plain_model(folder):
     assert tokens == logits[:, :288].argmax(1).tolist()
 
 
-def test_it_samples_only_ids_with_text_and_as_the_stored_settings_say(folder, tmp_path):
+def test_an_image_shrinks_as_the_models_processor_says(folder, tmp_path, monkeypatch, capsys):
+    source, seen = shutil.copytree(folder / "hf", tmp_path / "hf"), []
+    monkeypatch.setattr("megak3.posttrain.generate", lambda _, batch, **__: seen.extend(batch[0].images))
+    flags, file = ("--chat", "--image", folder / "a.png"), source / "preprocessor_config.json"
+    for limit in (8, 2):
+        file.write_text(json.dumps({"media_proc_cfg": {"in_patch_limit": limit}}))
+        generated(source, *flags)
+    assert [len(image.patches) for image in seen] == [2, 1]
+    file.write_text('{"media_proc_cfg": {"in_patch_limit": "8"}}')
+    assert "repair it" in refusal(capsys, "generate", source, "--tokenizer", "bytes", "--prompt", "a", *flags)
+
+
+def test_it_samples_only_ids_with_text_and_as_the_stored_settings_say(folder, tmp_path, caplog):
     source, flags = shutil.copytree(folder / "hf", tmp_path / "hf"), ("--samples", 8)
-    (source / "generation_config.json").write_text('{"temperature": 3.0, "top_k": 200, "top_p": 0.9}')
+    (source / "generation_config.json").write_text(
+        '{"temperature": 3.0, "top_k": 200, "top_p": 0.9, "min_p": 0.1}'
+    )
     stored = generated(source, *flags, "--stored-sampling")
     assert stored == generated(source, *flags, "--temperature", 3, "--top-k", 200, "--top-p", 0.9)
-    assert 256 < max(map(max, stored)) < 288
+    assert 256 < max(map(max, stored)) < 288 and "min_p=0.1, which is not applied" in caplog.text
 
 
 def test_a_layout_prints_one_processs_tokens(folder):

@@ -16,7 +16,7 @@ from megak3.engine.launch import join_job
 from megak3.engine.recipe import DType
 from megak3.errors import ConfigError
 from megak3.hf import Weights, open_weights
-from megak3.hf.side_files import GENERATION, parsed, side_files, stops_of
+from megak3.hf.side_files import GENERATION, patch_limit, sampling_in, side_files, stops_of
 
 
 def generate(
@@ -92,12 +92,13 @@ def generate(
     layout, vocabulary = layout_of(pp, tp, cp), tokenizer_of(source, weights, tokenizer)
     load = loader_of(source, weights, draft=draft, recipe=recipe, packed=packed, dtype=dtype, device=device)
     texts = [os.fsencode(text).decode(errors="replace") for text in prompt for _ in range(samples)]
+    most = patch_limit(side_files(weights.files_dir) if image else {})
     shown = [str(path) for path in image]
     turns = [[{"role": "user", "content": x, "images": shown}] if chat else x for x in texts]
     asked, batch = [posttrain.Prompt(x, effort=effort) for x in turns], []
     for number, question in enumerate(asked):
         if number % samples == 0:
-            ids, images = question.with_images(vocabulary)
+            ids, images = question.with_images(vocabulary, most)
         batch.append(posttrain.Sample(ids, max_tokens, draw(seed, number), images=images))
     stop = {asked[0].stop(vocabulary), *stops_of(weights)}
 
@@ -130,7 +131,7 @@ def generate(
 
 
 def _stored_sampling(weights: Weights) -> posttrain.Sampling:
-    stored, names = parsed(side_files(weights.files_dir), GENERATION), ("temperature", "top_p", "top_k")
+    stored, names = sampling_in(side_files(weights.files_dir)), ("temperature", "top_p", "top_k")
     given = {name: stored[name] for name in names if stored.get(name) is not None}
     if not (given or "do_sample" in stored):
         raise ConfigError(f"the model has no {GENERATION} that says how to sample; give --temperature")

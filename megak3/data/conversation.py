@@ -321,9 +321,11 @@ class RecordReader:
             self.notes.append(f"{owner}`{key}` is not read; rename it if it matters, or pass --ignore {key}")
 
 
-def prompt_of(turns: Sequence[Json], **settings: Any) -> tuple[Conversation, list[str]]:
+def prompt_of(
+    turns: Sequence[Json], max_patches: int = MAX_PATCHES, **settings: Any
+) -> tuple[Conversation, list[str]]:
     """The conversation of these messages and record keys, and the notes on it."""
-    reader = RecordReader(settings)
+    reader = RecordReader(settings, max_patches=max_patches)
     return reader.around(objects(list(turns), "messages"))[0], reader.notes
 
 

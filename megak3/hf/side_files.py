@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from megak3.checkpoint.files import is_tokenizer_file, patiently, tokenizer_files
-from megak3.data.agreement import same_tokenizer
+from megak3.data.agreement import same_tokenizer, warn
 from megak3.data.chat import END
+from megak3.data.pictures import MAX_PATCHES
 from megak3.data.tokenizer import load_tokenizer
 from megak3.data.xtml_template import TEMPLATE
 from megak3.errors import CheckpointError, ConfigError, DataError
@@ -23,9 +24,11 @@ Files = dict[str, bytes]
 
 GENERATION, OUR_CODE = "generation_config.json", "modeling_megak3.py"
 SOURCE_CODE = "megak3_auto_map.json"  # what the source's config.json said of its code; never exported
-TOKENIZER_CONFIG = "tokenizer_config.json"
+TOKENIZER_CONFIG, PROCESSOR = "tokenizer_config.json", "preprocessor_config.json"
 VOCABULARIES = ("tokenizer.json", "tiktoken.model")
 _OTHERS = ("*.py", GENERATION, "*processor*.json", "*.jinja", "LICENSE*", "NOTICE*")
+_NOT_APPLIED = {"repetition_penalty": 1, "min_p": 0, "typical_p": 1, "no_repeat_ngram_size": 0}
+_NOT_APPLIED |= {"num_beams": 1, "min_new_tokens": 0}
 
 
 def side_files(folder: Path | None) -> Files:
@@ -112,6 +115,26 @@ def stops_of(weights: Weights) -> set[int]:
     """The ids at which other programs stop this model."""
     eos = weights.config.eos_token_id
     return {*stops_in(side_files(weights.files_dir)), *([] if eos is None else [eos])}
+
+
+def sampling_in(files: Files) -> dict[str, Any]:
+    """The generation config, with a warning for each setting that our sampler lacks."""
+    config = parsed(files, GENERATION)
+    for key, neutral in _NOT_APPLIED.items():
+        if config.get(key) not in (None, neutral):
+            warn(f"The model's {GENERATION} has {key}={config[key]}, which is not applied")
+    return config
+
+
+def patch_limit(files: Files) -> int:
+    """Larger images shrink to about this many patches."""
+    settings = parsed(files, PROCESSOR).get("media_proc_cfg") or {}
+    limit = settings.get("in_patch_limit") if isinstance(settings, dict) else settings
+    if limit is not None and not (type(limit) is int and limit > 0):
+        raise CheckpointError(
+            f"the model's {PROCESSOR} needs a positive integer in media_proc_cfg.in_patch_limit; repair it"
+        )
+    return limit or MAX_PATCHES
 
 
 def with_stops(files: Files, stops: Iterable[int]) -> Files:

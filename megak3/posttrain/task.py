@@ -13,7 +13,7 @@ from megak3.data import Tokenizer, chat
 from megak3.data.agreement import warn
 from megak3.data.chat_format import chat_format
 from megak3.data.conversation import prompt_of
-from megak3.data.pictures import Picture, patches
+from megak3.data.pictures import MAX_PATCHES, Picture, patches
 from megak3.errors import ConfigError
 from megak3.layers.image import Grid, Image, Window, in_cells
 
@@ -38,14 +38,18 @@ class Prompt:
             raise ConfigError("RL and benchmarks take text only; leave the images out of the prompt")
         return ids
 
-    def with_images(self, tokenizer: Tokenizer) -> tuple[list[int], list[Image]]:
+    def with_images(
+        self, tokenizer: Tokenizer, max_patches: int = MAX_PATCHES
+    ) -> tuple[list[int], list[Image]]:
         """Its token ids, and the images that stand in for the placeholders among them."""
         if isinstance(self.text, str):
             return tokenizer.encode(self.text), []
         form = chat_format(tokenizer)
         # K3 does not think without an effort. Any other template keeps its default, as in `prepare`.
         thinking = bool(self.effort) or (False if isinstance(form, chat.Xtml) else None)
-        conversation, notes = prompt_of(self.text, thinking=thinking, reasoning_effort=self.effort)
+        conversation, notes = prompt_of(
+            self.text, max_patches, thinking=thinking, reasoning_effort=self.effort
+        )
         ids, _, pictures = form.encode(form.render(conversation, notes, prompt=True))
         for note in notes:
             _warn_once(f"in a prompt: {note}")

@@ -1,24 +1,17 @@
 """What a server knows of its model, beside the engine."""
 
-import logging
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from megak3.data.chat_format import chat_format
 from megak3.data.conversation import prompt_of
-from megak3.data.pictures import MAX_PATCHES
 from megak3.data.tokenizer import Tokenizer
 from megak3.errors import CheckpointError, ConfigError
 from megak3.hf import Weights
-from megak3.hf.side_files import GENERATION, parsed, side_files, stops_of
+from megak3.hf.side_files import GENERATION, patch_limit, sampling_in, side_files, stops_of
 from megak3.serve.errors import ApiError
 from megak3.serve.schema import Sampling, checked
-
-log = logging.getLogger(__name__)
-
-_NOT_APPLIED = {"repetition_penalty": 1, "min_p": 0, "typical_p": 1, "no_repeat_ngram_size": 0}
-_NOT_APPLIED |= {"num_beams": 1, "min_new_tokens": 0}
 
 
 @dataclass(frozen=True)
@@ -50,19 +43,15 @@ class Served:
     def of(cls, weights: Weights, tokenizer: Tokenizer, **settings: Any) -> "Served":
         """With the defaults in the model's own files, under any `settings` that are not None."""
         files, settings = side_files(weights.files_dir), {k: x for k, x in settings.items() if x is not None}
-        own: dict[str, Any] = _sampling(parsed(files, GENERATION)) | {"stop_ids": stops_of(weights)}
+        own: dict[str, Any] = _sampling(sampling_in(files)) | {"stop_ids": stops_of(weights)}
         if weights.config.vision:
-            processor = parsed(files, "preprocessor_config.json").get("media_proc_cfg") or {}
-            own["max_patches"] = processor.get("in_patch_limit") or MAX_PATCHES
+            own["max_patches"] = patch_limit(files)
         elif "max_patches" in settings:
             raise ConfigError("--max-patches needs a model with a vision tower")
         return cls(tokenizer, **own | settings)
 
 
 def _sampling(config: dict[str, Any]) -> dict[str, Any]:
-    for key, neutral in _NOT_APPLIED.items():
-        if config.get(key) not in (None, neutral):
-            log.warning("The model's %s has %s=%s, which is not applied", GENERATION, key, config[key])
     given = {key: config.get(key) for key in ("temperature", "top_p", "top_k")}
     given |= {"temperature": 0} if config.get("do_sample") is False else {}
     try:
