@@ -63,9 +63,9 @@ def launch(
     claimed = ends.new_zeros(1)
     problem = struct.pack(  # as Problem in gemm_sm90.cu
         "128s128s128s128s128s8Q3f5i32x",
-        *(_matrix(a, 64), _matrix(b, 64), _matrix(out, 16)),
-        _matrix(out, 64, box_bytes=32) if job >= Job.SYMMETRIC else _matrix(second_out, 16),
-        _matrix(saved, 16),
+        *(tensor_map(a, 64), tensor_map(b, 64), tensor_map(out, 16)),
+        tensor_map(out, 64, box_bytes=32) if job >= Job.SYMMETRIC else tensor_map(second_out, 16),
+        tensor_map(saved, 16),
         *(
             0 if x is None else x.data_ptr()
             for x in (ends, claimed, a_scales, b_scale, *out_scales, row_weights, row_sums)
@@ -117,18 +117,16 @@ def _kernel(variant: Variant, device: int) -> driver.CUfunction:
     return nvrtc.load(compile_variant(variant), _name(variant), variant.shared_bytes)
 
 
-def _matrix(x: Tensor | None, box_rows: int, box_bytes: int = 128) -> bytes:
+def tensor_map(x: Tensor | None, box_rows: int, box_bytes: int = 128) -> bytes:
     if x is None:
         return b""
     if not x.is_contiguous():
         raise ValueError(f"a GEMM got shape {tuple(x.shape)} with strides {x.stride()}; make it contiguous")
-    return _tensor_map(x.data_ptr(), x.numel() // x.shape[-1], x.shape[-1], x.itemsize, box_rows, box_bytes)
+    return _encode(x.data_ptr(), x.numel() // x.shape[-1], x.shape[-1], x.itemsize, box_rows, box_bytes)
 
 
 @functools.lru_cache(maxsize=8192)  # the allocator hands out the same addresses in every step
-def _tensor_map(
-    address: int, rows: int, columns: int, item_bytes: int, box_rows: int, box_bytes: int
-) -> bytes:
+def _encode(address: int, rows: int, columns: int, item_bytes: int, box_rows: int, box_bytes: int) -> bytes:
     """Coordinates (column, row, window, FAR) name row `row + window - FAR`, as `Box` in sm90.cuh expects.
 
     Strides are unsigned, so the last one subtracts by overflowing 64 bits. Moving the address back
@@ -136,7 +134,7 @@ def _tensor_map(
     """
     kind = {1: "UINT8", 2: "BFLOAT16", 4: "FLOAT32"}[item_bytes]  # the type matters only for adding
     stride = columns * item_bytes
-    tensor_map = nvrtc.call(
+    encoded = nvrtc.call(
         driver.cuTensorMapEncodeTiled,
         getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
         4,
@@ -150,4 +148,4 @@ def _tensor_map(
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    return ctypes.string_at(tensor_map.getPtr(), 128)
+    return ctypes.string_at(encoded.getPtr(), 128)

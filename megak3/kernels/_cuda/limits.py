@@ -11,7 +11,7 @@ from megak3.kernels.backend import chip
 
 def why_not_gemm(weight: Tensor, multiple: int = 64) -> str | None:
     """The reason why the GEMMs of this matrix, or stack of matrices, need another path."""
-    if not weight.is_meta and (reason := _why_not_on(chip(weight.device).architecture)):
+    if not weight.is_meta and (reason := why_not_hopper(chip(weight.device).architecture)):
         return reason
     if weight.dtype != torch.bfloat16:
         return f"its fastest kernels take bfloat16, not {weight.dtype}"
@@ -23,7 +23,7 @@ def why_not_gemm(weight: Tensor, multiple: int = 64) -> str | None:
 
 
 @functools.cache
-def _why_not_on(architecture: str) -> str | None:
+def why_not_hopper(architecture: str) -> str | None:
     if architecture != "sm90":
         return "its fastest kernels need a Hopper GPU"
     if not (find_spec("cuda") and find_spec("cuda.bindings")):

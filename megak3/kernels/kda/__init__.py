@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megak3.kernels._cuda.limits import _why_not_on
+from megak3.kernels._cuda.limits import why_not_hopper
 from megak3.kernels.backend import LEAST_SHARED, chip, choose, report_slow_path, wide
 from megak3.kernels.cost import Pass, kernel_cost
 from megak3.kernels.kda.plan import count_segments, make_plan
@@ -107,7 +107,7 @@ def _path(q: Tensor, beta: Tensor, lower_bound: float | None) -> Path:
     architecture = chip(q.device).architecture
     if architecture not in ("sm90", "meta"):
         return PORTABLE
-    reason = None if q.is_meta else _why_not_on(architecture)
+    reason = None if q.is_meta else why_not_hopper(architecture)
     if q.shape[-1] != 128 or beta.dtype != torch.bfloat16:
         reason = "its fastest kernels need a head width of 128, and beta in bfloat16"
     if reason and not q.is_meta:

@@ -10,7 +10,7 @@ from cuda.bindings import driver
 from torch import Tensor
 
 from megak3.kernels._cuda import nvrtc
-from megak3.kernels._cuda.gemm import _matrix
+from megak3.kernels._cuda.gemm import tensor_map
 from megak3.kernels.ahead import left_out
 from megak3.kernels.kda._segments import Segments
 from megak3.kernels.kda.plan import CHUNK
@@ -90,7 +90,7 @@ class Hopper:
             return
         nvrtc.enter_context(device)
         problem = PROBLEM.pack(
-            *(_matrix(tensors.get(name), rows) for name, rows in MATRICES.items()),
+            *(tensor_map(tensors.get(name), rows) for name, rows in MATRICES.items()),
             *(0 if x is None else x.data_ptr() for x in map(tensors.get, POINTERS)),
             *(self.lower_bound, heads),
         )
