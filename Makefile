@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint kernels
 
 demo: .venv/installed
 	$(BIN)/torchrun --standalone --nproc-per-node 2 -m megak3 train k3-tiny --out runs/demo --device cpu
@@ -18,6 +18,9 @@ lint: .venv/dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+kernels: .venv/dev-installed
+	$(BIN)/python tools/compile_kernels.py
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
