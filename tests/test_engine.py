@@ -9,7 +9,7 @@ import torch
 from megak3 import Layout, Recipe
 from megak3.engine.launch import join_job
 from megak3.engine.trainer import Trainer
-from megak3.errors import ConfigError
+from megak3.errors import ConfigError, TrainingError
 from megak3.inference import Engine, Request, Sample, Sampling, generate
 from megak3.inference.pool import Geometry, Pool
 from megak3.inference.prefixes import PrefixCache, Text
@@ -421,6 +421,18 @@ def test_a_bad_request_is_refused_and_disturbs_nothing():
     assert_no_leak(engine)
     with pytest.raises(ConfigError, match="no room for a text"):
         Engine(engine.model, cache_bytes=1000)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_logits_that_are_not_finite_give_an_error_and_no_token(temperature, steps_before):
+    engine = engine_of(model := model_of())
+    engine.submit(Request([1, 2, 3], 4, temperature=temperature))
+    for _ in range(steps_before):
+        assert engine.step()
+    model.head.weight.data[5] = torch.nan
+    with pytest.raises(TrainingError, match="not finite"):
+        engine.step()
 
 
 def test_generate_prefills_a_large_batch_in_pieces(monkeypatch):

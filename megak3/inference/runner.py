@@ -4,6 +4,7 @@ Sampling and decoding get one table from the host and give one back. Between the
 value that is on the device, so a `Shape` fixes every kernel launch.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megak3.errors import TrainingError
 from megak3.inference.cache import Pass, Row, page_table
 from megak3.inference.drafter import Drafter
 from megak3.inference.graphs import Graphs
@@ -248,6 +250,7 @@ def _report(
         tops = [ids.double(), values.double()]
     else:
         chosen, tops = chance_of(p, tokens).log(), []
+    chosen = chosen + 0 * logits.amax(2)  # or greedy decoding would be sure of a NaN
     columns = [x.double().expand_as(tokens)[..., None] for x in (tokens, chosen, counts, taken)]
     return torch.cat(columns + tops, dim=2)
 
@@ -257,6 +260,11 @@ def _read(result: Tensor, jobs: Sequence[Job], shape: Shape) -> list[Sampled]:
     tokens, logprobs = table[..., 0].astype(np.int64).tolist(), table[..., 1].tolist()
     counts = table[:, 0, 2:4].astype(np.int64).tolist()
     for n, (job, (count, taken)) in enumerate(zip(jobs, counts, strict=False)):
+        if any(map(math.isnan, logprobs[n][:count])):
+            raise TrainingError(
+                f"the model's logits are not finite after {len(job.text)} tokens of a text; "
+                "its weights may have diverged, so try an earlier checkpoint"
+            )
         top = []
         for line in table[n, :count, 4:].tolist() if (wanted := job.request.top_logprobs) else ():
             pairs = zip(line[: min(wanted, shape.top)], line[shape.top :], strict=False)
