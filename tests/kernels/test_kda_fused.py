@@ -195,7 +195,7 @@ def test_changing_lengths_compile_nothing():
 
 
 @pytest.mark.gpu
-def test_offsets_beyond_2_to_the_31():
+def test_a_row_beyond_32_bit_offsets():
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 52 * 2**30:
         pytest.skip("needs 52 GiB of free GPU memory")
