@@ -270,7 +270,7 @@ def test_arguments_that_the_first_release_took_still_work(monkeypatch):
     class Own:
         probabilities = staticmethod(lambda logits: logits.softmax(-1))
 
-    monkeypatch.setattr("megak3.inference.generation.host_memory", lambda: 2**20)
+    monkeypatch.setattr("megak3.inference.engine.host_memory", lambda: 2**20)
     expected = tokens()
     assert 1 < len(expected) < 40
     assert tokens(limit=10**12) == tokens(limit=float("inf")) == tokens(sampling=Own()) == expected

@@ -58,6 +58,8 @@ class Backprop:
         def on_device(numbers: object) -> Tensor:
             return upload(torch.tensor(numbers, dtype=torch.float64), mesh.device)
 
+        for batch in batches:
+            model.check_routes(batch)
         counts = [
             [sum(batch.packing.real_lengths), model.training_flops(batch), *objective.counts(batch)]
             for batch in batches

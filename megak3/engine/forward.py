@@ -29,6 +29,8 @@ def forward_pass(
     the device, and `model.head(sources, batch)` gives the final hidden states of this rank's tokens.
     """
     mesh = model.mesh
+    for batch in batches:
+        model.check_routes(batch)
     with model.inference():
         text = timeline(mesh.pp.size, model.stages.costs, len(batches), "forward-only")
         vision = VisionStep(model, batches, text, vision_patches) if model.vision else None

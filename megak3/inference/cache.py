@@ -58,6 +58,7 @@ class Pass:
     """Added to each sequence's start."""
     written: set[Key] = field(default_factory=set, init=False)
     again: list[Callable[[Tensor], None]] = field(default_factory=list, init=False)
+    routes: dict[int, Tensor] = field(default_factory=dict, init=False)
 
     @staticmethod
     def over(
@@ -80,6 +81,9 @@ class Pass:
                 f"{type(layer).__name__} asks for its cache, so it must be a Mixer with a cache_spec()"
             )
         return _LayerCache(self, layer)
+
+    def routed(self, number: int, ids: Tensor) -> None:
+        self.routes[number] = ids
 
     def settle(self, counts: Tensor) -> None:
         """After a tentative pass: each sequence keeps its first `counts` tokens."""

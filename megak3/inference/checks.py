@@ -78,6 +78,12 @@ def check_request(request: Request, config: K3Config, max_length: int | None) ->
         raise ConfigError(f"top_logprobs={request.top_logprobs} must lie in 0 to {MOST_TOP_LOGPROBS}")
     if not 0 <= request.resumed <= len(prompt):
         raise ConfigError(f"resumed={request.resumed} must lie in 0 to the prompt's {len(prompt):,} tokens")
+    if (start := request.routes_from) is not None and not (_integers([start]) and 0 <= start <= len(prompt)):
+        raise ConfigError(
+            f"routes_from={start!r} must be an integer in 0 to the prompt's {len(prompt):,} tokens"
+        )
+    if not isinstance(request.cache_salt, str):
+        raise ConfigError("cache_salt must be a string")
     free = 0
     for image in sorted(request.images, key=lambda image: image.start):
         _check_image(image, config)

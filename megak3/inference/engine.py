@@ -9,9 +9,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from megak3.engine.capacity import host_memory
 from megak3.errors import ConfigError
 from megak3.inference.checks import check_caches, check_generation, check_request, is_ragged, why_not_graphs
-from megak3.inference.graphs import Graphs
+from megak3.inference.graphs import Graphs, addresses
 from megak3.inference.pool import GRAIN, Geometry, Pool
 from megak3.inference.prefixes import PrefixCache, Text
 from megak3.inference.request import Output, Request
@@ -23,6 +24,7 @@ from megak3.model import Model
 
 GPU_SHARE = 0.7  # of the free memory, for a cache of no stated size; passes and logits need the rest
 CPU_BYTES = 2**30
+HOST_SHARE = 0.25  # of the memory, at most, for a cache on the CPU whose need is known
 
 T = TypeVar("T")
 
@@ -49,6 +51,7 @@ class Engine:
         model: It is read in place. Call `invalidate` whenever its weights change.
         cache_tokens: Room for one text of this length, or for several shorter ones and their states.
         cache_bytes: On each rank. With neither, most of a GPU's free memory, or 1 GiB on the CPU.
+        sequences: In place of a size: room for so many texts of `max_length`, as far as memory allows.
         host_tokens: Room in host memory for evicted prefixes, which is taken as they come.
         host_bytes: The same, in bytes on each rank.
         vocabulary: How many ids have text. The others are never sampled, and get no probability.
@@ -59,6 +62,7 @@ class Engine:
         batch: The most sequences in one decoding pass. A step takes as many passes as it needs.
         eager_prefill: Each step prefills all that has room, piece by piece, and decoding waits for that.
         graphs: On a GPU, decode in CUDA graphs.
+        routes: Cache each token's experts too, for requests with `routes_from`.
         probabilities: From logits [rows, vocabulary], in place of all requests' own settings.
     """
 
@@ -68,6 +72,7 @@ class Engine:
         *,
         cache_tokens: int | None = None,
         cache_bytes: int | None = None,
+        sequences: int | None = None,
         host_tokens: int = 0,
         host_bytes: int = 0,
         vocabulary: int | None = None,
@@ -78,23 +83,35 @@ class Engine:
         batch: int = 256,
         eager_prefill: bool = False,
         graphs: bool = True,
+        routes: bool = False,
         probabilities: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        sizes = {"cache_tokens": cache_tokens, "cache_bytes": cache_bytes, "vocabulary": vocabulary}
-        for name, size in (
-            sizes | {"max_length": max_length, "block": block, "piece": piece, "batch": batch}
-        ).items():
+        sizes = {"cache_tokens": cache_tokens, "cache_bytes": cache_bytes, "sequences": sequences}
+        others = {"vocabulary": vocabulary, "max_length": max_length, "block": block, "piece": piece}
+        for name, size in (sizes | others | {"batch": batch}).items():
             if size is not None and size < 1:
                 raise ConfigError(f"{name}={size} must be at least 1")
-        if (cache_tokens and cache_bytes) or (host_tokens and host_bytes) or min(host_tokens, host_bytes) < 0:
-            raise ConfigError("give the size of each cache in tokens or in bytes, not both, and not below 0")
+        if (
+            sum(map(bool, sizes.values())) > 1
+            or (host_tokens and host_bytes)
+            or min(host_tokens, host_bytes) < 0
+        ):
+            raise ConfigError("give each cache one size, in tokens, bytes or sequences, and not below 0")
         check_generation(model, draft)
         self.model, self.block, self.piece, self.batch = model, block, piece, batch
         self.vocabulary = min(vocabulary or model.config.vocab_size, model.config.vocab_size)
-        mesh, geometry = model.mesh, geometry_of(model, draft, min(block, GRAIN))
-        pages = (
-            geometry.pages_for(cache_tokens) if cache_tokens else pages_within(model, geometry, cache_bytes)
-        )
+        mesh, geometry = model.mesh, geometry_of(model, draft, min(block, GRAIN), routes=routes)
+        self.routes, self._elastic, self._asleep = routes, not (cache_tokens or cache_bytes), False
+        if sequences:
+            # Beside its own state, a text leaves one at its prompt's end and one at a boundary.
+            each = geometry.token_pages((max_length or model.config.max_positions) + geometry.window)
+            needed = geometry.pages_for(1) + sequences * (each + 1 + 3 * geometry.state_pages)
+            needed = max(needed, geometry.pages_for(max_length or model.config.max_positions))
+            pages = min(needed, most_pages(model, geometry))
+        elif cache_tokens:
+            pages = geometry.pages_for(cache_tokens)
+        else:
+            pages = pages_within(model, geometry, cache_bytes)
         if (room := geometry.tokens_in(pages)) < 2:
             raise ConfigError(
                 f"a cache of {pages * geometry.largest_page_bytes:,} bytes has no room for a text; this "
@@ -109,7 +126,8 @@ class Engine:
             if reason := "its sampling is custom" if probabilities else why_not_graphs(model, draft):
                 report_slow_path("decoding", f"it launches each kernel from Python, since {reason}")
             graphs = not reason
-        pool = _pool(geometry, pages, mesh.device)
+        _fill(pool := Pool(geometry, 0, mesh.device), pages)
+        self._pages, self._addresses = pages, addresses(model)
         host_pages = -(-host_tokens // geometry.page_tokens) + host_bytes // geometry.largest_page_bytes
         self.cache = PrefixCache(pool, host_pages)
         self.scheduler = Scheduler(self.cache)
@@ -135,11 +153,13 @@ class Engine:
     def check(self, request: Request) -> None:
         """Raises ConfigError if `submit` would."""
         check_request(request, self.model.config, self.max_length)
+        if request.routes_from is not None and not self.routes:
+            raise ConfigError("routes_from needs an engine that keeps routes; build it with routes=True")
 
     def submit(self, request: Request) -> int:
         """The id under which its outputs will come."""
         self.check(request)
-        text = Text(request.prompt, request.images, self.block)
+        text = Text(request.prompt, request.images, self.block, request.cache_salt)
         stops = frozenset(token for token in request.stop_ids if 0 <= token < self.vocabulary)
         own = replace(request, prompt=tuple(text.tokens), stop_ids=stops, images=tuple(request.images))
         job = Job(next(self._ids), own, text)
@@ -157,11 +177,40 @@ class Engine:
         for job in reversed(list(self.scheduler.running.values())):
             self.scheduler.requeue(job, keep=False)
         self.cache.clear()
-        if self.runner.graphs:
+        if self.runner.graphs and (now := addresses(self.model)) != self._addresses:
             self.runner.graphs.clear()
+            self._addresses = now
+
+    def sleep(self) -> None:
+        """`invalidate`, and give the cache's and the graphs' memory back until `wake`. Requests wait."""
+        pool, on_host = self.cache.pool, self.cache.on_host
+        self.invalidate()
+        if self.runner.graphs:
+            self.runner.graphs.release()
+        pool.resize(0)
+        self._asleep = True
+        if pool.device.type == "cuda":  # or smaller tensors would settle in the block, and split it
+            torch.cuda.empty_cache()
+            if on_host:
+                torch._C._host_emptyCache()
+
+    def wake(self) -> None:
+        """The weights may have changed. A cache of no stated size shrinks if less memory is free by now."""
+        if not self._asleep:
+            return
+        self.invalidate()
+        pool, pages = self.cache.pool, self._pages
+        if self._elastic and pool.device.type == "cuda":
+            least = pool.geometry.pages_for(self.max_length)
+            pages = max(least, min(pages, most_pages(self.model, pool.geometry)))
+        _fill(pool, pages)
+        self.cache = self.scheduler.cache = PrefixCache(pool, self.cache.host_room)
+        self._asleep = False
 
     def step(self) -> list[Output]:
         """Decode for the requests that have begun, prefill a piece, and begin those whose prompts are in."""
+        if self._asleep:
+            raise ConfigError("the engine has given its memory back; call wake() before step()")
         scheduler, runner, outputs = self.scheduler, self.runner, []
         for jobs in self._in_step(self._batches(scheduler.decoding())):
             for job, sampled in zip(jobs, runner.decode(jobs), strict=True):
@@ -192,6 +241,9 @@ class Engine:
         elif job.generated == job.request.max_tokens:
             output.finish = "length"
         if output.finish:
+            if (start := job.request.routes_from) is not None:
+                pages = job.slots[len(job.state) :]
+                output.routes = self.runner.copy.routes(self.cache.pool, pages, start, job.cached)
             self.cancel(job.id)
         return output
 
@@ -221,8 +273,16 @@ def pages_within(model: Model, geometry: Geometry, size: int | None) -> int:
     return -largest([-own], mesh.device, mesh.sequence, mesh.pp)[0]
 
 
-def _pool(geometry: Geometry, pages: int, device: torch.device) -> Pool:
-    size = pages * geometry.page_bytes
+def most_pages(model: Model, geometry: Geometry) -> int:
+    """The limit for a cache whose need is known."""
+    mesh, size = model.mesh, None
+    if mesh.device.type != "cuda":
+        size = -largest([-int(HOST_SHARE * host_memory())], mesh.device, mesh.sequence, mesh.pp)[0]
+    return pages_within(model, geometry, size)
+
+
+def _fill(pool: Pool, pages: int) -> None:
+    size, device = pages * pool.geometry.page_bytes, pool.device
     refusal = ConfigError(
         f"a cache of {size >> 20:,} MiB does not fit on {device}; choose a smaller one, or more ranks: "
         "`megak3 plan` says how many tokens fit"
@@ -230,7 +290,7 @@ def _pool(geometry: Geometry, pages: int, device: torch.device) -> Pool:
     if size >= 2**63:
         raise refusal
     try:
-        return Pool(geometry, pages, device)
+        pool.resize(pages)
     except RuntimeError as error:
         if not isinstance(error, torch.OutOfMemoryError) and "allocate" not in str(error):
             raise

@@ -7,10 +7,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from megak3.engine.capacity import host_memory
 from megak3.errors import ConfigError
 from megak3.inference.checks import check_generation, check_request
-from megak3.inference.engine import Acceptance, Engine, pages_within
+from megak3.inference.engine import Acceptance, Engine, most_pages
 from megak3.inference.request import Request
 from megak3.inference.sampling import Sampling
 from megak3.inference.stages import geometry_of, largest, peers
@@ -18,8 +17,6 @@ from megak3.kernels.backend import report_slow_path
 from megak3.layers.image import Image
 from megak3.model import Model
 from megak3.progress import advance
-
-HOST_SHARE = 0.25  # of the memory, at most, for a cache on the CPU
 
 
 @dataclass
@@ -140,8 +137,5 @@ def _room(model: Model, requests: Sequence[Request], draft: int) -> int:
     needed = sum(pages) + (len(requests) + shared) * geometry.state_pages
     longest = max((len(x.prompt) + x.max_tokens for x in requests), default=2)
     least = max((len(x.prompt) + 1 for x in requests), default=2)
-    mesh, size = model.mesh, None
-    if mesh.device.type != "cuda":
-        size = -largest([-int(HOST_SHARE * host_memory())], mesh.device, mesh.sequence, mesh.pp)[0]
-    most = geometry.tokens_in(pages_within(model, geometry, size))
+    most = geometry.tokens_in(most_pages(model, geometry))
     return max(least, min(max(needed * geometry.page_tokens, longest), most))

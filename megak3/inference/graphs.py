@@ -5,9 +5,11 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megak3.kernels.backend import upload
+from megak3.kernels.fp8 import Fp8
+from megak3.kernels.weight import format_of
 
 ROOM = 8 * 2**30  # bytes
 
@@ -21,10 +23,12 @@ class Graphs:
 
     def clear(self) -> None:
         self._seen: set[Hashable] = set()
+        self.release()
+
+    def release(self) -> None:
+        """Give their memory back. A key that has run is captured again at its next call."""
         self._captured: dict[Hashable, tuple[Any, Tensor, Tensor]] = {}
-        self._memory = (
-            torch.cuda.graph_pool_handle()
-        )  # shared, since each result is read before the next call
+        self._memory = torch.cuda.graph_pool_handle()  # shared: each result is read before the next call
 
     def __call__(self, key: Hashable, function: Callable[[Tensor], Tensor], host: Tensor) -> Tensor:
         if key not in self._seen:
@@ -50,6 +54,16 @@ class Graphs:
             finally:
                 graph.capture_end()
         return graph, table, result
+
+
+def addresses(model: nn.Module) -> Hashable:
+    """What graphs of this model have fixed. It stays equal while its weights only change in place."""
+    tensors = [*model.parameters(), *model.buffers()]
+    formats = [format_of(x) for x in tensors]
+    if any(isinstance(x, Fp8) for x in formats):  # each update makes new quantised copies
+        return object()
+    switches = tuple(getattr(x, "enabled", None) for x in (*formats, *model.modules()))
+    return tuple(x.data_ptr() for x in tensors), tuple(map(type, formats)), switches
 
 
 @cache

@@ -83,7 +83,12 @@ class Pool:
 
     def __init__(self, geometry: Geometry, pages: int, device: torch.device) -> None:
         self.geometry, self.device = geometry, device
-        self.memory = torch.empty(pages, geometry.page_bytes, dtype=torch.uint8, device=device)
+        self.resize(pages)
+
+    def resize(self, pages: int) -> None:
+        """All contents are lost."""
+        geometry = self.geometry
+        self.memory = torch.empty(pages, geometry.page_bytes, dtype=torch.uint8, device=self.device)
         self.memory[: geometry.scratch_pages] = 0
         self.views: dict[Key, Tensor] = {}
         """Each tensor in all pages, [pages, ...]."""

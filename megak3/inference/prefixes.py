@@ -16,8 +16,9 @@ from megak3.layers.image import Image
 class Text:
     """Tokens with chained hashes: each block's covers the block and all before it, images included."""
 
-    def __init__(self, tokens: Sequence[int], images: Iterable[Image], block: int) -> None:
-        self.tokens, self.block, self._chain = [int(token) for token in tokens], block, [b""]
+    def __init__(self, tokens: Sequence[int], images: Iterable[Image], block: int, salt: str = "") -> None:
+        root = blake2b(salt.encode(errors="surrogatepass"), digest_size=32, person=b"salt").digest()
+        self.tokens, self.block, self._chain = list(map(int, tokens)), block, [root]
         self._keys = list(self.tokens)
         for image in images:  # no token is negative, so no text can pass for an image
             cells, stream = image.shown.cells, shake_256(repr(tuple(image.shown.grid)).encode())
@@ -45,7 +46,7 @@ class Text:
 
     def _hash(self, blocks: int, count: int) -> bytes:
         keys = np.array(self._keys[blocks * self.block : blocks * self.block + count], np.int64)
-        return blake2b(self._chain[blocks].ljust(32) + keys.tobytes(), digest_size=32).digest()
+        return blake2b(self._chain[blocks] + keys.tobytes(), digest_size=32).digest()
 
 
 @dataclass(eq=False)

@@ -4,6 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+
 from megak3.layers.image import Image
 
 
@@ -29,6 +31,10 @@ class Request:
     """So many of the prompt's last tokens were sampled under this `seed` already, and its numbers go on."""
     raw_logprobs: bool = False
     """Report the model's own log-probabilities, before `temperature`, `top_k` and `top_p`."""
+    routes_from: int | None = None
+    """Report the chosen experts from this position of the text on. It needs an `Engine(routes=True)`."""
+    cache_salt: str = ""
+    """Only requests with the same salt share prefixes."""
 
 
 @dataclass
@@ -45,3 +51,5 @@ class Output:
     finish: Literal["stop", "length"] | None = None
     cached_tokens: int = 0
     """How many of the prompt's tokens came from the prefix cache."""
+    routes: np.ndarray | None = None
+    """With `finish`: int16 [positions, MoE layers, top_k], from `routes_from` to the last token but one."""

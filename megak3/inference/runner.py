@@ -85,6 +85,7 @@ class Runner:
             if self.copy.first:
                 batch = replace(batch, visual=self._visual(pieces, now.packing))
             sources, offsets = self.copy.sources(batch), now.packing.offsets
+            self.copy.keep_routes(now)
             if self.copy.last:
                 pool, pages = now.state(HIDDEN)
                 pool[pages] = self.copy.whole(self.model.head(sources, batch))[offsets[1:] - 1]
@@ -153,6 +154,7 @@ class Runner:
                 offered = self.drafter.propose(now, self._even(rows, 1), last, depth, choose)
                 window = torch.cat([window, offered], dim=1)
             sources = copy.sources(batch := now.batch(window.flatten()))
+            copy.keep_routes(now)
             result = copy.from_last(sample, _size(shape), torch.float64)
             if self.drafter:
                 now.settle(kept := result[:, 0, 2].long())

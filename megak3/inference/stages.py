@@ -2,22 +2,26 @@
 
 from collections.abc import Callable, Hashable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from megak3.inference.pool import GRAIN, Geometry
+from megak3.inference.cache import Pass
+from megak3.inference.pool import GRAIN, Geometry, Pool
 from megak3.kernels.backend import upload
 from megak3.kernels.linear import linear
 from megak3.layers import Batch, Cached, CacheSpec, Mixer
+from megak3.layers.moe import Router
 from megak3.model import Model
 from megak3.parallel import Group, Mesh
 from megak3.parallel.collectives import all_gather
 
 # What the head keeps of a sequence's last token, so that a prefix needs no pass to go on.
 HIDDEN, FEATURES = ("head", "hidden"), ("head", "features")
+ROUTES = ("routers", "routes")
 
 
-def geometry_of(model: Model, draft: int = 0, grain: int = GRAIN) -> Geometry:
+def geometry_of(model: Model, draft: int = 0, grain: int = GRAIN, *, routes: bool = False) -> Geometry:
     """It needs no weights."""
     stages: list[dict[Hashable, CacheSpec]] = []
     for rank in range(model.mesh.pp.size):
@@ -27,7 +31,16 @@ def geometry_of(model: Model, draft: int = 0, grain: int = GRAIN) -> Geometry:
             stages[-1] |= specs_in(unit) if draft or unit is not model.head else {}
         if model.head in units:
             stages[-1]["head"] = head_spec(model, draft)
+        if routes:
+            top_k = model.routes_shape()[1]
+            if layers := len(_routers_on(model, rank)):
+                stages[-1][ROUTES[0]] = CacheSpec(per_token={ROUTES[1]: Cached((layers, top_k), torch.int16)})
     return Geometry(stages, model.mesh.pp.index, draft and draft + 1, grain)
+
+
+def _routers_on(model: Model, rank: int) -> list[int]:
+    layers = (x for unit in model.stages.units_on(rank) for x in model.units[unit].modules())
+    return sorted(x.route_index for x in layers if isinstance(x, Router) and x.route_index is not None)
 
 
 def head_spec(model: Model, draft: int) -> CacheSpec:
@@ -60,6 +73,7 @@ class ModelCopy:
     def __init__(self, model: Model, vocabulary: int) -> None:
         self.model, self.mesh, self.vocabulary = model, model.mesh, vocabulary
         self.first, self.last = self.mesh.pp.index == 0, self.mesh.pp.index == self.mesh.pp.size - 1
+        self._routers = _routers_on(model, self.mesh.pp.index)
 
     def sources(self, batch: Batch) -> list[Tensor]:
         """On the last pipeline rank, what the head reads. Elsewhere, nothing."""
@@ -79,6 +93,25 @@ class ModelCopy:
         for pending in sending:
             pending.wait()
         return list(outputs.values()) if self.last else []
+
+    def keep_routes(self, now: Pass) -> None:
+        """After `sources`, in a pool that has room for them."""
+        if (kept := now.pool.views.get(ROUTES)) is not None:
+            kept[now.places] = self.whole(torch.stack([now.routes[n] for n in self._routers], 1)).short()
+
+    def routes(self, pool: Pool, pages: Sequence[int], start: int, stop: int) -> np.ndarray:
+        """Of a text's positions in [start, stop), in all pipeline ranks' layers."""
+        size, device = pool.geometry.page_tokens, self.mesh.device
+        if (kept := pool.views.get(ROUTES)) is not None:
+            own = upload(torch.tensor(pages[start // size :], dtype=torch.int64), device)
+            found = kept[own].flatten(0, 1)[start % size :][: stop - start]
+        if self.mesh.pp.size > 1:  # NCCL has no int16
+            whole = torch.zeros(stop - start, *self.model.routes_shape(), dtype=torch.int32, device=device)
+            if kept is not None:
+                whole[:, self._routers] = found.int()
+            self.mesh.pp.all_reduce(whole).wait()
+            found = whole.short()
+        return found.cpu().numpy()
 
     def rows(self, batch: Batch) -> Tensor:
         """Room for one unit's output."""

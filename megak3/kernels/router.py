@@ -6,7 +6,7 @@ from torch import Tensor
 from megak3.kernels.backend import choose
 from megak3.kernels.cost import kernel_cost
 
-__all__ = ["BINS", "histogram_range", "route", "route_reference"]
+__all__ = ["BINS", "histogram_range", "route", "route_reference", "weights_at"]
 
 BINS = 1000
 
@@ -35,10 +35,16 @@ def route_reference(
             ones = histogram.new_ones(()) if counted is None else counted.to(histogram.dtype)
             histogram.scatter_add_(1, bins, ones.expand_as(bins))
     ids = order[:, :top_k]
-    weights = scores.gather(1, ids)
-    if renormalize:
-        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-    return ids.int().contiguous(), weights * scale
+    return ids.int().contiguous(), _weights(scores.gather(1, ids), renormalize, scale)
+
+
+def weights_at(logits: Tensor, ids: Tensor, *, renormalize: bool = True, scale: float = 1.0) -> Tensor:
+    """The weights that `route` would give to these experts, which differ within each token."""
+    return _weights(logits.gather(1, ids.long()).sigmoid(), renormalize and ids.shape[1] > 1, scale)
+
+
+def _weights(scores: Tensor, renormalize: bool, scale: float) -> Tensor:
+    return (scores / (scores.sum(1, keepdim=True) + 1e-20) if renormalize else scores) * scale
 
 
 def route(

@@ -36,7 +36,7 @@ class Batch:
     """[tokens] int64: what each position should predict, or IGNORE."""
     packing: Packing
     extras: Mapping[str, Tensor] = field(default_factory=dict)
-    """Further [tokens, ...] inputs of the objective."""
+    """Further [tokens, ...] inputs of the objective, and `routes`: see `Model.check_routes`."""
     replay: bool = False
     """This forward pass repeats an earlier one to rebuild activations, so it must not add to statistics."""
     images: Sequence[Image] = ()

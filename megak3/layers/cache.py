@@ -91,3 +91,6 @@ class LayerCache(Protocol):
 
 class Caches(Protocol):
     def of(self, layer: Any) -> LayerCache: ...
+
+    def routed(self, number: int, ids: Tensor) -> None:
+        """The experts [this rank's tokens, top_k] that the router of this number has chosen."""

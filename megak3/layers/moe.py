@@ -13,7 +13,7 @@ from megak3.kernels.linear import linear
 from megak3.kernels.mxfp4 import BLOCK
 from megak3.kernels.norm import rms_norm
 from megak3.kernels.packing import Packing
-from megak3.kernels.router import BINS, route
+from megak3.kernels.router import BINS, route, weights_at
 from megak3.layers.base import Layer, Size, rebuildable
 from megak3.layers.batch import Batch
 from megak3.layers.config import MoEConfig
@@ -30,6 +30,9 @@ T = TypeVar("T")
 
 
 class Router(Layer):
+    route_index: int | None = None
+    """Its place in a token's routes. The MTP layer's router has none."""
+
     def __init__(self, config: MoEConfig, scope: Scope) -> None:
         super().__init__()
         self.config, self.sequence, experts = config, scope.mesh.sequence, config.num_experts
@@ -48,7 +51,7 @@ class Router(Layer):
         config, counting = self.config, self.training and not batch.replay
         real = self._real(x, batch.packing) if counting else None
         ids, weights = route(
-            linear(x, self.weight, wide_output=True),
+            logits := linear(x, self.weight, wide_output=True),
             self.bias,
             config.top_k,
             renormalize=config.renormalize,
@@ -56,6 +59,13 @@ class Router(Layer):
             histogram=self.histogram if counting else None,
             counted=real,
         )
+        if self.route_index is not None:
+            if (routes := batch.extras.get("routes")) is not None:
+                given = own_share(routes, self.sequence)[:, self.route_index].int()
+                ids = given.where(given[:, :1] >= 0, ids)
+                weights = weights_at(logits, ids, renormalize=config.renormalize, scale=config.scale)
+            if batch.cache:
+                batch.cache.routed(self.route_index, ids)
         if real is not None:
             self.load.index_add_(0, ids.flatten(), real[:, None].expand_as(ids).int().flatten())
         return ids, weights

@@ -39,6 +39,7 @@ class Architecture:
         if self.adapt:
             self.adapt(model)
             model.check_parameters()
+            model.number_routers()
         return model
 
     def describe(self, mesh: Mesh | None = None) -> tuple[Label, list[Part]]:

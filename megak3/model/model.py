@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,6 +12,7 @@ from megak3.errors import ConfigError
 from megak3.kernels.packing import Packing
 from megak3.layers.base import Size, Unit
 from megak3.layers.batch import Batch
+from megak3.layers.moe import Router
 from megak3.layers.vision import VisionTower
 from megak3.layers.vocabulary import Head
 from megak3.model.config import K3Config
@@ -39,6 +41,7 @@ class Model(nn.Module):
         self.config, self.mesh, self.units = config, mesh, list(units)
         self.vision = vision
         self.check_parameters()
+        self.number_routers()
         sizes = [unit.size() for unit in units]
         self.size = sum(sizes, Size())
         costs = [size.training_flops([seq_len]) for size in sizes]
@@ -60,6 +63,40 @@ class Model(nn.Module):
 
     def check_parameters(self) -> None:
         check_parameters({**self.named_units(), "the model": self})
+
+    def number_routers(self) -> list[Router]:
+        """Those of all pipeline ranks, in order and without the MTP layer's. Each learns its place."""
+        routers = [x for unit in self.units[:-1] for x in unit.modules() if isinstance(x, Router)]
+        for number, router in enumerate(routers):
+            router.route_index = number
+        return routers
+
+    def routes_shape(self) -> tuple[int, int]:
+        """Of one token's routes: the MoE layers, and the experts that each of them chooses."""
+        routers = self.number_routers()
+        if len(counts := {x.config.top_k for x in routers}) != 1:
+            raise ConfigError("routes need a model with MoE layers, which all have the same top_k")
+        return len(routers), counts.pop()
+
+    def check_routes(self, batch: Batch) -> None:
+        """For a batch on the host. Its `extras["routes"]`, if it has any, replace the routers' choices.
+
+        They are integers [tokens, MoE layers, top_k], all -1 where a layer should choose for itself.
+        """
+        if (routes := batch.extras.get("routes")) is None:
+            return
+        shape = batch.packing.tokens, *self.routes_shape()
+        if routes.shape != shape or routes.is_floating_point():
+            raise ConfigError(f"routes are {routes.dtype} {tuple(routes.shape)}; expected integers {shape}")
+        ranked = np.sort(routes.numpy())
+        experts = np.array([x.config.num_experts for x in self.number_routers()])
+        given = (ranked[..., 0] >= 0) & (ranked[..., -1] < experts) & np.diff(ranked).all(2)
+        if len(wrong := np.argwhere(~given & (ranked != -1).any(2))):
+            token, layer = wrong[0]
+            raise ConfigError(
+                f"routes[{token}, {layer}] is {routes[token, layer].tolist()}; expected different experts "
+                f"below {experts[layer]}, or only -1"
+            )
 
     def train_only(self, module: nn.Module) -> None:
         """Freeze all other parameters. Call this while the model is on the meta device."""
