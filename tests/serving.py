@@ -18,7 +18,7 @@ from megak3.serve import Server
 class ScriptedEngine:
     """`script(request)` gives a reply's ids, and a step gives `stride` of them to every request."""
 
-    max_length, model = 4096, SimpleNamespace(mesh=Mesh())
+    max_length, routes, model = 4096, False, SimpleNamespace(mesh=Mesh())
 
     def __init__(self, script, stride=1):
         self.script, self.stride = script, stride

@@ -1,6 +1,8 @@
 """The server on the real engine: its cache, many clients, layouts, and the command's life."""
 
 import asyncio
+import base64
+import io
 import json
 import random
 import re
@@ -16,6 +18,7 @@ pytest.importorskip("aiohttp")
 pytest.importorskip("openai")  # which brings pydantic
 
 import aiohttp
+import numpy as np
 import openai
 import torch
 
@@ -34,6 +37,7 @@ from tests.ranks import run_ranks
 from tests.runs import ROOT
 from tests.serving import call, eventually, send, serving
 from tests.test_cli import refusal, run
+from tests.test_routing_replay import uncached_routes
 from tests.test_serve import BYTES, CHAT, COMPLETIONS, HI, SERVED, TOKENS, asking, picture
 
 
@@ -79,6 +83,21 @@ def test_a_second_turn_finds_the_first_in_the_cache(model):
         ]
         dark, light = (call(server.url, CHAT, body)[1]["choices"][0]["logprobs"] for body in bodies)
         assert dark != light
+
+
+def test_the_token_route_gives_routed_experts_and_a_salt_parts_the_cache(model):
+    def ask(salt, **sampling):
+        body = {"token_ids": [*b"Once"], "sampling_params": {"max_tokens": 3} | sampling, "cache_salt": salt}
+        return call(server.url, TOKENS, body)
+
+    with serving(Engine(model, cache_tokens=4096, routes=True), SERVED) as server:
+        replies = [ask(salt, routed_experts_prompt_start=1)[1] for salt in (None, "a", "b", "a", None)]
+        assert ask("a", stop="x")[0] == ask("a", routed_experts_prompt_start=5)[0] == 400
+    assert [x["usage"]["prompt_tokens_details"]["cached_tokens"] for x in replies] == [0, 0, 0, 4, 4]
+    for (choice,) in (reply["choices"] for reply in replies):
+        routes = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))
+        expected = uncached_routes(model, [*b"Once", *choice["token_ids"]])[1:]
+        assert not routes[:, 0].any() and routes[:, 1:].tolist() == expected.tolist()
 
 
 def test_log_probabilities_are_the_uncached_models(model):

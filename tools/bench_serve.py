@@ -26,7 +26,7 @@ from megak3.serve import Served, Server
 
 
 class WaitingEngine:
-    max_length, model = 1 << 20, SimpleNamespace(mesh=Mesh())
+    max_length, routes, model = 1 << 20, False, SimpleNamespace(mesh=Mesh())
 
     def __init__(self, seconds: float) -> None:
         self.seconds, self.left, self.submitted = seconds, dict[int, int](), 0

@@ -30,6 +30,7 @@ def serve(
     cache_tokens: int | None = None,
     host_tokens: int = 0,
     draft: int = 0,
+    routes: bool = False,
     tokenizer: str | None = None,
     dtype: DType | None = None,
     device: Literal["auto", "cpu", "cuda"] = "auto",
@@ -54,6 +55,7 @@ def serve(
         cache_tokens: The cache's size. Default: most of the GPU's free memory, or 1 GiB on the CPU.
         host_tokens: Room in host memory for the prefixes that the cache evicts.
         draft: Decode speculatively, with this many tokens at a time from the model's MTP layer.
+        routes: Add each token's experts to the token route's replies, for routing replay in RL.
         tokenizer: As for `prepare`. Default: the one stored with the model.
         dtype: Default: bfloat16 on a GPU, float32 on the CPU.
         device: Where to run.
@@ -89,6 +91,7 @@ def serve(
             vocabulary=vocabulary.vocab_size,
             max_length=max_length,
             draft=draft,
+            routes=routes,
         )
         gc.freeze()  # or each full collection would walk through all of torch, and stall the streams
         signals: list[int] = []

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from megak3.data.conversation import Call
 from megak3.data.reply import Event, ReplyReader
 from megak3.data.text_stream import Until
@@ -29,6 +31,7 @@ class Delta:
     """Each with its number in the reply."""
     finish: str | None = None
     stop_reason: int | str | None = None
+    routes: np.ndarray | None = None
 
 
 class Choice:
@@ -52,6 +55,7 @@ class Choice:
 
     def add(self, output: Output) -> None:
         self.cached_tokens = max(self.cached_tokens, output.cached_tokens)
+        self._delta.routes = output.routes
         for at, token in enumerate(output.tokens):
             if self.done:
                 return

@@ -1,5 +1,7 @@
 """The three routes that generate: how each reads its request, and how it spells the reply."""
 
+import base64
+import io
 import json
 import math
 import secrets
@@ -7,6 +9,8 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
+
+import numpy as np
 
 from megak3.data.conversation import Call
 from megak3.data.order import draw
@@ -72,6 +76,7 @@ class Job(ABC):
         usual: int | None = None,
         raw: bool = True,
         one_call: bool = False,
+        routes_from: int | None = None,
     ) -> None:
         """Add `n` choices. `top` is None if no log-probabilities are wanted."""
         sampling, served, room = self._sampling, self._served, self._limit - len(prompt.ids)
@@ -93,6 +98,8 @@ class Job(ABC):
                 top_logprobs=top or 0,
                 images=prompt.images,
                 raw_logprobs=raw and self._logprobs,
+                routes_from=routes_from,
+                cache_salt=self.body.cache_salt,
             )
             self.choices.append(
                 Choice(len(self.choices), request, prompt.reader(), sampling.stop, one_call=one_call)
@@ -202,13 +209,27 @@ class Tokens(Job):
         super().__init__(body.model_copy(update={"return_token_ids": True}), sampling, served, limit)
         prompt = plain_prompt(body.token_ids, served.tokenizer, limit, "token_ids")
         prompt = prompt if sampling.stop else prompt._replace(reader=lambda: None)
-        self._ask(prompt, sampling.max_tokens, sampling.logprobs, raw=False)
+        start = sampling.routed_experts_prompt_start if served.routed_layers else None
+        if start is not None and sampling.stop:
+            problem = "a reply that ends at a `stop` string has no `routed_experts`; use `stop_token_ids`"
+            raise ApiError(problem, "sampling_params.stop")
+        if start and start > len(prompt.ids):
+            param = "sampling_params.routed_experts_prompt_start"
+            raise ApiError(f"`{param}` must be at most the prompt's {len(prompt.ids)} tokens", param)
+        self._ask(prompt, sampling.max_tokens, sampling.logprobs, raw=False, routes_from=start)
 
     def _beside_choices(self) -> Json:
         return {"request_id": self._id, **(super()._beside_choices() if self._echo else {})}
 
     def _spell(self, delta: Delta) -> Json:
-        return {}
+        """As in vLLM: an .npy file in base64, in which dense layers have zeros."""
+        if (routes := delta.routes) is None:
+            return {}
+        layers = np.array(self._served.routed_layers)
+        whole = np.zeros((len(routes), len(layers), routes.shape[2]), np.uint16)
+        whole[:, layers] = routes
+        np.save(file := io.BytesIO(), whole)
+        return {"routed_experts": base64.b64encode(file.getvalue()).decode()}
 
     def _spell_logprobs(self, tokens: Sequence[Token]) -> Json:
         def entry(token: int, logprob: float) -> Json:

@@ -218,6 +218,7 @@ class Body(Object):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     request_id: Annotated[str, Field(max_length=256)] | None = None
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] = ""
 
 
 class CompletionBody(Sampling, Body):
@@ -250,8 +251,9 @@ class ChatBody(Sampling, Body):
 
 
 class TokenSampling(Sampling):
-    harmless = ("skip_special_tokens", "detokenize", "routed_experts_prompt_start")
+    harmless = ("skip_special_tokens", "detokenize")
     logprobs: TopCount | None = None
+    routed_experts_prompt_start: Annotated[int, Field(ge=0)] = 0
 
 
 class TokenBody(Body):

@@ -31,6 +31,8 @@ class Served:
     """The reasoning effort of a chat that says nothing about thinking."""
     max_patches: int = 0
     """Images shrink to about this many patches. 0 is for a model without a vision tower."""
+    routed_layers: tuple[bool, ...] = ()
+    """Which decoder layers have experts. `Server` sets this if its engine keeps routes."""
 
     def __post_init__(self) -> None:
         if self.effort:

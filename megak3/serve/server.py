@@ -3,11 +3,13 @@
 import asyncio
 import threading
 from collections.abc import Callable, Coroutine
+from dataclasses import replace
 from typing import Any, Self
 
 from aiohttp import web
 
 from megak3.inference import Engine, Output
+from megak3.layers.moe import Router
 from megak3.serve.address import BACKLOG, listen, url_of
 from megak3.serve.driver import Delivery, Driver
 from megak3.serve.errors import ApiError
@@ -37,6 +39,10 @@ class Server:
         self._address, self._failed = (host, port, api_key), False
         self._driver = Driver(engine, self._deliver)
         self.max_length = self._driver.max_length
+        if engine.routes:
+            ffns = engine.model.units[2:-1:2]
+            counts = [sum(isinstance(x, Router) for x in unit.modules()) for unit in ffns]
+            served = replace(served, routed_layers=tuple(n > 0 for n in counts for _ in range(n or 1)))
         self._routes = Routes(served, api_key, self._driver)
 
     def __enter__(self) -> Self:
