@@ -16,13 +16,13 @@ from megak3.parallel.sharding import Part, Piece
 
 ROOT = Path(__file__).parent.parent
 RECIPE_FILE = Path(__file__).with_name("micro_recipe.py")
-_TIMINGS = ("seconds", "tokens_per_s")
+_TIMINGS = ("seconds", "tokens_per_s", "cache_hits")  # and what depends on which rank has a prompt
 
 
 def metrics(out):
     """Each step's line, without its timings."""
     lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
-    return [{name: value for name, value in line.items() if name not in _TIMINGS} for line in lines]
+    return [{name: value for name, value in line.items() if not name.startswith(_TIMINGS)} for line in lines]
 
 
 def stored_state(out):

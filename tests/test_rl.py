@@ -21,7 +21,6 @@ from megak3.checkpoint.format import Checkpoint
 from megak3.cli import main
 from megak3.data import load_tokenizer
 from megak3.engine.initial import with_initial_weights
-from megak3.engine.layouts import check_layout
 from megak3.engine.trainer import Trainer
 from megak3.errors import CheckpointError, ConfigError, TrainingError
 from megak3.layers import IGNORE
@@ -181,7 +180,7 @@ def test_a_teacher_is_built_as_it_was_trained(bases, tmp_path, caplog):
     for path in list(made)[1:]:
         train(replace(MICRO, data=data, steps=1, **made[path]), path)
     task = replace(TASK, teachers=dict(zip("xyz", made, strict=True)))
-    teachers = Trainer(rl(bases, task, block=block, adapt=adapt), Mesh()).feed.teachers
+    teachers = Trainer(rl(bases, task, block=block, adapt=adapt), Mesh()).feed.teachers.models
     assert "another architecture" not in caplog.text
     tokens = torch.tensor([[*b"xabba"]])
     for path, how in made.items():
@@ -228,7 +227,7 @@ def test_a_run_resumes_its_paused_rollouts_exactly_and_on_two_ranks(distil, base
     train(rl(bases, task), whole)
     train(rl(bases, task, stop_at=1), parts)
     pool = Checkpoint(checkpoints_in(parts)[0]).meta["feed"]["pool"]
-    assert any(rewards is None and any(s[0] and not s[2] for s in samples) for _, (rewards, samples) in pool)
+    assert any(x["phase"] == "writing" and x["segments"][0][1][0][1] for g in pool for x in g["episodes"])
     train(rl(bases, task), parts)
     assert_same_run(parts, whole, 0)
     run_ranks(2, train, rl(bases, task, stop_at=3, layout=Layout(ep=2, zero=2)), ranks)
@@ -237,8 +236,6 @@ def test_a_run_resumes_its_paused_rollouts_exactly_and_on_two_ranks(distil, base
 
 
 def test_what_cannot_work_is_refused(bases, tmp_path):
-    with pytest.raises(ConfigError, match=r"(?s)expert parallelism only, not layout.tp=2.*--layout.tp 1"):
-        check_layout(rl(bases, layout=Layout(tp=2)), 2)
     for changes, message in [
         ({"samples": 3}, "multiple of the task's samples=3"),
         ({"multiples": {}}, "effort='low'"),

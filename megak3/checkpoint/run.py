@@ -63,6 +63,8 @@ class RunDirectory:
         self.peers = Peers(world)
         self.save_seconds: float | None = None
         """How long the last save took, from the call until it was visible."""
+        self.begun = 0
+        """The last step that began to be saved. It may not be visible yet."""
         self._lock: IO[str] | None = None
         self._staging = Staging()
         self._work: futures.Future[None] | None = None
@@ -178,7 +180,7 @@ class RunDirectory:
         self.wait()
         if step == self._newest:
             return
-        began = time.monotonic()
+        self.begun, began = step, time.monotonic()
         state = {kind: list(pieces) for kind, pieces in state.items()}
         fields = describe(step, config, meta)
         self._staging.copy(state)

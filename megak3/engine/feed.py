@@ -59,6 +59,7 @@ class Feed(Protocol):
     """All ranks of a data-parallel replica must get the same micro-batches, and all replicas as many.
 
     A feed may also have `metrics`, `valid_sets`, `stop` and `check_resume`, as `TextFeed` does.
+    `attach(directory)` shows it the run directory, and a step after which it is `idle` changes no weight.
     """
 
     tokenizer_dir: Path | None

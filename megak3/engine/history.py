@@ -127,6 +127,8 @@ class History:
 
     def _restore(self, step: int | None, weights: Weights | None) -> Meta | None:
         trainer, directory = self.trainer, self.directory
+        if attach := getattr(trainer.feed, "attach", None):
+            attach(directory)
         try:
             meta = directory.resume(trainer.state_for, self._refuse_changes, step=step)
         except MismatchError as error:

@@ -75,6 +75,8 @@ class Monitor:
         metrics |= {name: value for name in (*results, *GAUGES) if (value := next(values)) != -math.inf}
         flops, lr = metrics.pop("flops"), recipe.optimizer.rate(step, recipe.steps)
         metrics |= {"lr": lr, "seconds": seconds, "tokens_per_s": metrics["tokens"] / seconds}
+        if feeding := [x for name, x in metrics.items() if name.startswith("seconds_")]:
+            metrics["seconds_training"] = seconds - sum(feeding)
         if self.gpu and self.gpu.peak_flops:
             metrics["mfu"] = flops / seconds / self.mesh.world.size / self.gpu.peak_flops
         self._sampling = bool(next(values))

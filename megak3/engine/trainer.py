@@ -87,8 +87,9 @@ class Trainer:
         metrics |= getattr(self.feed, "metrics", dict)()
         self.before_update()
         with self.mesh.meter.span("optimizer", "step"):
-            rate = self.recipe.optimizer.rate(step, self.recipe.steps)
-            learning = self.recipe.optimizer.lr > 0  # a run at rate zero must change nothing at all
+            # A run at rate zero must change nothing at all.
+            learning = self.recipe.optimizer.lr > 0 and not getattr(self.feed, "idle", False)
+            rate = self.recipe.optimizer.rate(step, self.recipe.steps) * learning
             extremes = self.optimizer.step(step, rate, statistics, adjust=learning)
         largest = torch.stack([value.double() for value in extremes.values()])
         self.mesh.pp.counted_as("world").all_reduce(largest, "max").wait()

@@ -1,24 +1,41 @@
 """Generation, and the stages after pre-training. Each is a feed and an objective for the one trainer."""
 
 from megak3.data.chat import Reply
+from megak3.data.conversation import Call
 from megak3.inference import Sample, Sampling, generate
 from megak3.posttrain.dpo import DPO
 from megak3.posttrain.draft import draft_training
+from megak3.posttrain.environment import Context, Environment, Trajectory, Turn
+from megak3.posttrain.harness import Harness, KeepLast, Summarize
+from megak3.posttrain.play import play
 from megak3.posttrain.policy import PolicyGradient
 from megak3.posttrain.preferences import dpo_training
 from megak3.posttrain.rollouts import reinforcement
-from megak3.posttrain.task import Prompt, Task
+from megak3.posttrain.task import Anneal, Prompt, Task
+from megak3.posttrain.tools import Tool, ToolError
 
 __all__ = [
     "DPO",
+    "Anneal",
+    "Call",
+    "Context",
+    "Environment",
+    "Harness",
+    "KeepLast",
     "PolicyGradient",
     "Prompt",
     "Reply",
     "Sample",
     "Sampling",
+    "Summarize",
     "Task",
+    "Tool",
+    "ToolError",
+    "Trajectory",
+    "Turn",
     "dpo_training",
     "draft_training",
     "generate",
+    "play",
     "reinforcement",
 ]

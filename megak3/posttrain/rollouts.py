@@ -1,287 +1,337 @@
-"""The feed of RL and of on-policy distillation: responses that the live model writes."""
+"""The feed of RL and of on-policy distillation: episodes that the live model plays."""
 
+import asyncio
 import json
+import logging
 import math
-import zlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, SupportsFloat
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from megak3.checkpoint import RunDirectory
+from megak3.checkpoint.choice import checkpoints_in, step_of
 from megak3.data import load_tokenizer
-from megak3.data.agreement import common_tokenizer
-from megak3.data.order import draw, shuffled
-from megak3.engine.forward import forward_pass
-from megak3.engine.load import load_share
 from megak3.engine.recipe import Recipe
-from megak3.errors import CheckpointError, ConfigError, TrainingError
+from megak3.errors import CheckpointError, ConfigError
 from megak3.hf import open_weights
 from megak3.hf.side_files import side_files, stops_in
+from megak3.inference import Engine
 from megak3.inference.checks import check_generation
-from megak3.inference.generation import Sample, generate
-from megak3.kernels.backend import upload
-from megak3.kernels.packing import Packing
-from megak3.layers import IGNORE, Batch
-from megak3.model import Architecture, Model, k3_block
+from megak3.inference.stages import largest
+from megak3.kernels.backend import report_slow_path
+from megak3.layers import Batch
+from megak3.model import Model
 from megak3.model.architecture import Adapt
-from megak3.parallel import Group
+from megak3.posttrain import journal
+from megak3.posttrain.batches import Document, micro_batches, pack, spread
+from megak3.posttrain.episode import Group
+from megak3.posttrain.exchange import from_all, from_first, is_first
 from megak3.posttrain.policy import PolicyGradient
-from megak3.posttrain.task import Prompt, Task
-from megak3.progress import advance
+from megak3.posttrain.problems import Problems, budget_of
+from megak3.posttrain.sampler import Sampler
+from megak3.posttrain.tally import all_failed, shares, tally
+from megak3.posttrain.task import Task
+from megak3.posttrain.teachers import Teachers
+from megak3.posttrain.workers import Workers
 
-_VERSION = 1
-_TRAIN, _VALID, _ORDER = range(3)  # independent random numbers
+logger = logging.getLogger("megak3")
+
+_VERSION = 2  # in version 1, an episode is one turn
+WORKERS = 64
 
 
 def reinforcement(recipe: Recipe, task: Task, objective: PolicyGradient | None = None) -> Recipe:
     """`recipe`, changed to learn from the task's rewards, or from its teachers if it has any."""
     domains = tuple(sorted({prompt.domain for prompt in (*task.prompts, *task.held_out)} - {""}))
-    return replace(
-        recipe,
-        feed=partial(Rollouts, task, domains),
-        objective=replace(objective or PolicyGradient(), domains=domains),
-        adapt=partial(_adapt, recipe.adapt),
-    )
+    objective = replace(objective or PolicyGradient(), domains=domains)
+    if type(objective) is PolicyGradient:  # a subclass may give its own sums
+        objective = replace(objective, logs_mismatch=True)
+    if bool(getattr(objective, "kl", 0)) != bool(task.reference):
+        raise ConfigError("the task's reference and PolicyGradient's kl need each other; set both or neither")
+    adapt = partial(_adapt, recipe.adapt)
+    return replace(recipe, feed=partial(Rollouts, task, domains), objective=objective, adapt=adapt)
 
 
 def _adapt(first: Adapt | None, model: Model) -> None:
     """Parts that get no gradient here must not wither under weight decay."""
     if first:
         first(model)
-    layout = model.mesh.layout
-    if split := [f"layout.{axis}={n}" for axis in ("pp", "tp", "cp") if (n := getattr(layout, axis)) > 1]:
-        raise ConfigError(f"RL runs under data and expert parallelism only, not {', '.join(split)}")
     check_generation(model)
     model.freeze(p for idle in (model.head.mtp, model.vision) if idle for p in idle.parameters())
 
 
-@dataclass
-class _Group:
-    """The responses to the run's `number`th prompt."""
-
-    number: int
-    prompt: Prompt
-    samples: list[Sample]
-    rewards: list[float] | None = None
-    """Set once all samples are done."""
-
-    def progress(self) -> list[Any]:
-        return [self.rewards, [[s.tokens, s.log_probs, s.stopped] for s in self.samples]]
-
-    def take(self, progress: list[Any]) -> None:
-        self.rewards, samples = progress
-        for sample, saved in zip(self.samples, samples, strict=True):
-            sample.tokens, sample.log_probs, sample.stopped = saved
-
-
-class _Response(NamedTuple):
-    prompt: Prompt
-    sample: Sample
-    reward: float
-    advantage: float
-
-
 class Rollouts:
-    """Every rank knows all groups in progress and generates for its share, so any layout can resume them."""
+    """Between steps every rank knows all paused groups, so any layout can take them up."""
 
     def __init__(self, task: Task, domains: Sequence[str], recipe: Recipe, model: Model) -> None:
-        self.task, self.domains, self.recipe, self.model, self.dp = (
-            task,
-            domains,
-            recipe,
-            model,
-            model.mesh.dp,
-        )
-        self.per_step, rest = divmod(recipe.data.global_batch, task.samples)
-        if rest:
-            raise ConfigError(
-                f"data.global_batch={recipe.data.global_batch} must be a multiple of the task's "
-                f"samples={task.samples}"
-            )
-        if task.cache_tokens is not None and task.cache_tokens < recipe.data.seq_len:
-            raise ConfigError(
-                f"the task's cache_tokens={task.cache_tokens} must be at least "
-                f"data.seq_len={recipe.data.seq_len}"
-            )
-        if recipe.curriculum or recipe.data.train:
-            raise ConfigError("a task brings its own prompts; leave out data.train and the curriculum")
+        self.task, self.domains, self.recipe, self.model, self.mesh = task, domains, recipe, model, model.mesh
+        self.per_step = _groups_per_step(task, recipe)
+        check_generation(model, task.draft)
         stored = recipe.tokenizer_dir or (recipe.init_from and open_weights(recipe.init_from).tokenizer_dir)
         if not (spec := task.tokenizer or stored):
             raise ConfigError("the task needs a tokenizer: name one, or --init-from a model that has one")
         self.tokenizer = load_tokenizer(spec)
         self.tokenizer_dir = Path(spec) if Path(spec).is_dir() else None
-        self.stop, digest = set(), 0
-        for prompt in (*task.prompts, *task.held_out):
-            self.stop.add(prompt.stop(self.tokenizer))
-            ids = self._encode(prompt)
-            digest = zlib.crc32(repr(ids).encode(), digest)
-        self._own_stop = set(self.stop)
-        self.stop |= {*([] if task.tokenizer else stops_in(side_files(Path(spec))))}
-        self.identity = {"task.prompts (checksum)": digest, "task.samples": task.samples}
-        self.teachers = {path: self._teacher(path) for path in task.teachers.values()}
-        for each in (model, *self.teachers.values()):  # so that their log-probabilities are the sampler's
-            each.head.known = self.tokenizer.vocab_size
-        self.pool: list[_Group] = []
-        self.begun = 0
+        self.problems = Problems(task, recipe, self.tokenizer, sees_images=model.config.vision is not None)
+        self._own_stop = {prompt.stop(self.tokenizer) for prompt in self.problems.prompts}
+        self.stop = self._own_stop | {*([] if task.tokenizer else stops_in(side_files(Path(spec))))}
+        self.identity = {"task.prompts (checksum)": self.problems.checksum, "task.samples": task.samples}
+        model.head.known = self.tokenizer.vocab_size  # so that its log-probabilities are the sampler's
+        self._taught = list(dict.fromkeys(task.teachers.values()))
+        scorers = [*self._taught, *[task.reference] * bool(task.reference)]
+        self.teachers = Teachers(scorers, recipe, model, self.tokenizer_dir)  # type: ignore[arg-type]
+        self._route_shape = _route_shape(model) if task.replay_routes else None
+        self.pool: list[Group] = []
+        self.begun, self.batch, self.idle = 0, 0, False
+        self.directory: RunDirectory | None = None
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+        self._workers: Workers | None = None
+        self._engine: Engine | None = None
+        self._metrics: dict[str, float] = {}
+        self._first, self._failing = True, 0
+
+    def attach(self, directory: RunDirectory) -> None:
+        self.directory = directory
 
     def train(self, step: int) -> list[Batch]:
+        began, mesh = time.perf_counter(), self.mesh
+        self._tidy()
+        self.batch = step
         skipped = sum(last - first + 1 for first, last in self.recipe.recovery.ranges if last == step - 1)
         self.begun += skipped * self.per_step
-        while len(self.pool) < math.ceil(self.per_step / self.task.finish):
-            self.pool.append(self._group(self.begun))
-            self.begun += 1
-        self._generate(self.pool, self.per_step)
-        chosen = {g.number: g for g in [g for g in self.pool if g.rewards is not None][: self.per_step]}
-        self.pool = [group for group in self.pool if group.number not in chosen]
-        return self._batches(list(chosen.values()))
+        with self._generating() as engine:
+            while len(self.pool) < math.ceil(self.per_step / self.task.finish):
+                self.pool.append(self.problems.training(self.begun, step))
+                self.begun += 1
+            counts = self._play(engine, self.pool, self.per_step)
+        played = {x.number: x for x in self._own(self.pool)}
+        judged = largest([int(x.judged and x.number in played) for x in self.pool], mesh.device, mesh.dp)
+        chosen = [group for group, ready in zip(self.pool, judged, strict=True) if ready][: self.per_step]
+        places = {group.number: place for place, group in enumerate(chosen)}
+        left = from_all([x.stored() for n, x in played.items() if n not in places], mesh.dp, mesh.device)
+        self.pool = sorted((self.problems.opened(x) for each in left for x in each), key=lambda x: x.number)
+        own = {places[number]: group for number, group in played.items() if number in places}
+        sums = self._report("train", list(own.values()), counts)
+        self._failing = self._failing + 1 if all_failed(sums) else 0
+        # With no reward to tell episodes apart, the optimizer would scale rounding noise up to a whole step.
+        self.idle = not (sums["signal"] or self._taught)
+        waiting = sums.get("waiting", 0) / mesh.dp.size
+        self._metrics = shares(sums) | {name: x for name, x in sums.items() if name.startswith("judge_")}
+        self._metrics |= {
+            "seconds_generating": time.perf_counter() - began - waiting,
+            "seconds_waiting": waiting,
+        }
+        if waiting > max(1, self._metrics["seconds_generating"] / 4) and self.task.workers is None:
+            report_slow_path(
+                "RL", "it waits for tools or rewards; the task's `workers` runs more of them at once"
+            )
+        return self._batches(own)
+
+    def metrics(self) -> dict[str, Tensor]:
+        values = torch.tensor(list(self._metrics.values()), dtype=torch.float64).to(self.mesh.device)
+        self.mesh.world.all_reduce(values, "max").wait()  # the ranks' clocks differ
+        return dict(zip(self._metrics, values, strict=True))
 
     def valid(self) -> Iterator[list[Batch]]:
-        size, seed = self.recipe.data.global_batch, self.recipe.seed
-        prompts = self.task.held_out[: self.recipe.eval.batches * size]
-        groups = [_Group(n, x, self._samples(x, [draw(seed, _VALID, n)])) for n, x in enumerate(prompts)]
-        for start in range(0, len(groups), size):
-            self._generate(some := groups[start : start + size], len(some))
-            yield self._batches(some)
+        size = self.recipe.data.global_batch
+        numbers = range(min(len(self.task.held_out), self.recipe.eval.batches * size))
+        if not numbers:
+            return
+        with self._generating() as engine:
+            groups = [self.problems.held_out(number, self.batch) for number in numbers]
+            self._play(engine, groups, len(groups), ["episodes"])
+        self._report("valid", self._own(groups), {})
+        yield self._batches({group.number: group for group in self._own(groups)})
 
     def state(self) -> dict[str, Any]:
-        pool = [[group.number, group.progress()] for group in self.pool]
-        state = {"version": _VERSION, "begun": self.begun, "pool": pool, "stop": sorted(self.stop)}
-        return json.loads(json.dumps(state))
+        pool, budgets = [group.stored() for group in self.pool], list(self.problems.budgets.items())
+        state = {"version": _VERSION, "begun": self.begun, "batch": self.batch, "stop": sorted(self.stop)}
+        return json.loads(json.dumps(state | {"pool": pool, "budgets": budgets}))
 
     def restore(self, state: dict[str, Any]) -> None:
-        if not state or state.get("version") != _VERSION:
+        if not state or state.get("version") not in (1, _VERSION) or "pool" not in state:
             raise CheckpointError(
                 "the checkpoint holds no rollouts that this megak3 can resume; use --init-from"
             )
         # A checkpoint's files may name more stop ids than those that the run began with.
         self.stop = set(state.get("stop", self._own_stop))
-        self.begun, self.pool = state["begun"], [self._group(number) for number, _ in state["pool"]]
-        for group, (_, progress) in zip(self.pool, state["pool"], strict=True):
-            group.take(progress)
+        self.begun, self.batch = state["begun"], state.get("batch", 0)
+        self.problems.budgets = dict(state.get("budgets", ()))
+        if state["version"] == 1:
+            self.pool = [self.problems.migrated(number, *progress) for number, progress in state["pool"]]
+        else:
+            self.pool = list(map(self.problems.opened, json.loads(json.dumps(state["pool"]))))
 
     def close(self) -> None:
-        self.teachers.clear()
+        self.teachers.close()
+        if self._workers:
+            self._workers.close()
+        if self._scratch:
+            self._scratch.cleanup()
+        self._workers = self._engine = self._scratch = None
 
-    def _teacher(self, path: str | Path) -> Model:
-        weights, vocabulary = open_weights(path), self.model.config.vocab_size
-        common_tokenizer([self.tokenizer_dir, weights.tokenizer_dir])
-        if weights.config.vocab_size != vocabulary:
-            raise ConfigError(f"the teacher {path} has {weights.config.vocab_size} tokens, not {vocabulary}")
-        weights.drop_mtp()
-        # A stock teacher stays stock. Any other gets the student's block, and if need be its `adapt`.
-        block = k3_block if weights.label == {} else self.recipe.block
-        adapted = weights.label and weights.label != Architecture(weights.config, block).describe()[0]
-        adapt = self.recipe.adapt if adapted else None
-        return load_share(weights, self.model.mesh, getattr(torch, self.recipe.dtype), block, adapt)
+    @contextmanager
+    def _generating(self) -> Iterator[Engine]:
+        """The cache exists only in here."""
+        task, data = self.task, self.recipe.data
+        self._engine = engine = self._engine or Engine(
+            self.model,
+            cache_tokens=task.cache_tokens,
+            host_tokens=task.host_tokens,
+            sequences=None
+            if task.cache_tokens
+            else math.ceil(data.global_batch / task.finish / self.mesh.dp.size),
+            vocabulary=self.tokenizer.vocab_size,
+            max_length=data.seq_len,
+            draft=task.draft,
+            eager_prefill=True,
+            routes=bool(self._route_shape),
+        )
+        engine.wake()
+        self._measure(engine)
+        yield engine
+        engine.sleep()
 
-    def _encode(self, prompt: Prompt) -> list[int]:
-        ids, room = prompt.encode(self.tokenizer), self.recipe.data.seq_len
-        if not 0 < len(ids) < room:
+    def _measure(self, engine: Engine) -> None:
+        wanted, size = (
+            self.problems.unmeasured(),
+            max(1, self.recipe.data.global_batch // max(1, self.task.measure)),
+        )
+        if wanted and self.batch > 1 and self.begun:
             raise ConfigError(
-                f"the prompt {str(prompt.text)[:40]!r} has {len(ids)} tokens; it needs at least one, "
-                f"and room for a response within data.seq_len={room}"
+                "the task's measure needs the starting model; set it in a new run, with --init-from"
             )
-        return ids
-
-    def _group(self, number: int) -> _Group:
-        prompts, seed = self.task.prompts, self.recipe.seed
-        epoch, index = divmod(number, len(prompts))
-        prompt = prompts[shuffled(index, len(prompts), draw(seed, _ORDER, epoch))]
-        keys = [draw(seed, _TRAIN, number, each) for each in range(self.task.samples)]
-        return _Group(number, prompt, self._samples(prompt, keys))
-
-    def _samples(self, prompt: Prompt, keys: list[int]) -> list[Sample]:
-        ids = self._encode(prompt)
-        limit = int(min(self.task.allowance(prompt), self.recipe.data.seq_len - len(ids)))
-        return [Sample(ids, limit, key) for key in keys]
-
-    def _generate(self, groups: list[_Group], wanted: int) -> None:
-        """Go on until `wanted` of the groups are done, over all ranks."""
-        busy = [group for group in groups if group.rewards is None]
-        own, device = busy[self.dp.index :: self.dp.size], self.model.mesh.device
-
-        def done() -> list[_Group]:
-            return [group for group in own if all(sample.done for sample in group.samples)]
-
-        def enough() -> bool:
-            count = torch.tensor([len(done())])
-            if self.dp.size > 1:
-                self.dp.all_reduce(count := upload(count, device)).wait()
-            return len(groups) - len(busy) + int(count) >= wanted
-
-        samples, known = [s for group in own for s in group.samples], self.tokenizer.vocab_size
-        room = self.task.cache_tokens
-        generate(self.model, samples, stop=self.stop, until=enough, vocabulary=known, cache_tokens=room)
-        for group in done():
-            group.rewards = [self._reward(group.prompt, sample) for sample in group.samples]
-        for rank, theirs in enumerate(_gather([group.progress() for group in own], self.dp, device)):
-            for group, progress in zip(busy[rank :: self.dp.size], theirs, strict=True):
-                group.take(progress)
-
-    def _reward(self, prompt: Prompt, sample: Sample) -> float:
-        if not sample.stopped:
-            return -1.0
-        reward = self.task.reward(prompt, prompt.read(sample.tokens[:-1], self.tokenizer))
-        advance()
-        if not (isinstance(reward, SupportsFloat) and math.isfinite(reward)):
-            raise TrainingError(
-                f"the reward function gave {reward!r} for {str(prompt.text)[:40]!r}, not a finite number"
+        for start in range(0, len(wanted), size):
+            if self.mesh.rank == 0 and start % (size * 16) == 0:
+                logger.info("Measuring budgets: %d/%d prompts", start, len(wanted))
+            groups = list(map(self.problems.trial, wanted[start : start + size]))
+            self._play(engine, groups, len(groups), [])
+            tally(self._own(groups), {}, self.mesh, strict=not start)
+            found = from_all(
+                [(x.number, budget_of(x)) for x in self._own(groups)], self.mesh.dp, self.mesh.device
             )
-        return float(reward)
+            # A prompt whose episodes all failed keeps the limit that they had.
+            self.problems.budgets |= {n: x or self.recipe.data.seq_len for each in found for n, x in each}
 
-    def _batches(self, groups: list[_Group]) -> list[Batch]:
-        """This replica's micro-batches. All replicas get as many, if need be with nothing in them."""
-        responses = []
-        for group in groups:
-            rewards = group.rewards or []
-            pairs = zip(group.samples, rewards, strict=True)
-            responses += [_Response(group.prompt, s, r, r - sum(rewards) / len(rewards)) for s, r in pairs]
-        size, own = self.recipe.data.micro_batch, responses[self.dp.index :: self.dp.size]
-        starts = range(0, math.ceil(len(responses) / self.dp.size), size)
-        return [self._micro_batch(own[start : start + size]) for start in starts]
+    def _own(self, groups: Sequence[Group]) -> Sequence[Group]:
+        return groups[self.mesh.dp.index :: self.mesh.dp.size]
 
-    def _micro_batch(self, responses: list[_Response]) -> Batch:
-        batch = self._pack(responses)
-        if not self.teachers:
-            return batch
-        lengths, scores = torch.tensor(batch.packing.lengths), torch.zeros(batch.packing.tokens).double()
-        for path, teacher in self.teachers.items():  # each runs on all ranks, which share its experts
-            taught = [self.task.teacher(response.prompt) == path for response in responses]
-            part = self._pack([r for r, own in zip(responses, taught, strict=True) if own])
-            (log_probs,) = forward_pass(teacher, [part], partial(_log_probs, teacher))
-            if any(taught):
-                scores[torch.tensor(taught).repeat_interleave(lengths)] = log_probs.cpu().double()
-        return replace(batch, extras={**batch.extras, "teacher_log_prob": scores})
+    def _play(
+        self,
+        engine: Engine,
+        groups: Sequence[Group],
+        wanted: int,
+        scored: Collection[str] = ("episodes", "groups"),
+    ) -> dict[str, float]:
+        counts = getattr(self.task.group_reward, "counts", Counter())
+        before, folder = Counter(counts), (self._root(), f"{journal.PAUSED}/{self.batch:08d}")
+        sampler = Sampler(self.task, engine, self._threads(), groups, self.stop, folder, scored)
+        sampler.run(wanted)
+        grown = {f"judge_{name}": count - before[name] for name, count in counts.items()}
+        return from_first([{**sampler.counts, **grown}], self.mesh)[0]
 
-    def _pack(self, responses: list[_Response]) -> Batch:
-        """One document for each response. With none, a single token that has no target."""
-        rows: list[tuple[int, int, float, float, float, int]] = []
-        for prompt, sample, reward, advantage in responses:
+    def _threads(self) -> Workers:
+        self._workers = self._workers or Workers(self.task.workers or WORKERS)
+        return self._workers
+
+    def _root(self) -> Path:
+        if self.directory:
+            return self.directory.path
+        self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="megak3-")
+        return Path(self._scratch.name)
+
+    def _tidy(self) -> None:
+        """Delete the paused environments that neither the pool nor a checkpoint needs."""
+        first, self._first, directory = self._first, False, self.directory
+        if first and directory and self.mesh.rank == 0:
+            journal.forget_rollouts(directory.path, self.batch)
+        if not (self.task.environment and self.task.finish < 1):
+            return
+        if self.mesh.rank == 0:
+            steps = [*map(step_of, checkpoints_in(directory.path)), directory.begun] if directory else []
+            kept = {self.batch, *map(self.recipe.recovery.batch, steps)}
+            journal.prune_paused(
+                self._root(), kept, lambda x: self._threads().start(self._discard(x)).result()
+            )
+        largest([0], self.mesh.device, self.mesh.world)  # nobody may pause into a folder that is still to go
+
+    async def _discard(self, states: Sequence[tuple[int, Any]]) -> None:
+        async def one(number: int, state: Any) -> None:
+            prompt, call = self.task.prompts[self.problems.index(number)], self._threads().call
+            timeout = self.task.harness_of(prompt).timeout
+            environment = await call("the environment", timeout, self.task.environment, prompt)  # type: ignore[arg-type]
+            await call("discard", timeout, environment.discard, state)
+
+        if errors := [
+            x for x in await asyncio.gather(*(one(*x) for x in states), return_exceptions=True) if x
+        ]:
+            logger.warning("%d paused environment(s) could not be discarded: %s", len(errors), errors[0])
+
+    def _report(self, kind: str, own: Sequence[Group], counts: dict[str, float]) -> dict[str, float]:
+        if self.directory and is_first(self.mesh):
+            journal.write_rollouts(self.directory.path, kind, self.batch, self.mesh.dp.index, own)
+        # At the start that is a fault in the recipe. Later it may be a service that soon comes back.
+        strict = kind == "train" and (self.batch == 1 or self._failing + 1 >= self.recipe.max_skipped)
+        return tally(own, counts, self.mesh, strict=strict)
+
+    def _batches(self, groups: dict[int, Group]) -> list[Batch]:
+        """This replica's micro-batches, given its own groups by their places among all."""
+        documents, mesh = [], self.mesh
+        for place, group in groups.items():
+            prompt = group.rules.prompt
             domain = self.domains.index(prompt.domain) if prompt.domain else len(self.domains)
-            rows += [(token, IGNORE, 0, 0, 0, -1) for token in sample.prompt[:-1]]
-            steps = zip([sample.prompt[-1], *sample.tokens], sample.tokens, sample.log_probs, strict=False)
-            rows += [(*each, advantage, reward, -1) for each in steps]
-            rows[-1] = (*rows[-1][:-1], domain)
-        columns = torch.tensor(rows or [(0, IGNORE, 0, 0, 0, -1)], dtype=torch.float64).T.contiguous()
-        extras = dict(zip(("old_log_prob", "advantage", "reward", "domain"), columns[2:], strict=True))
-        lengths = [len(r.sample.prompt) + len(r.sample.tokens) - 1 for r in responses]
-        return Batch(columns[0].long(), columns[1].long(), Packing.padded(lengths, columns.shape[1]), extras)
+            teacher = self._taught.index(self.task.teacher(prompt)) if self._taught else 0  # type: ignore[arg-type]
+            for n, (episode, advantage) in enumerate(zip(group.episodes, group.advantages(), strict=True)):
+                if advantage is not None and episode.reward is not None:
+                    at, last = place * len(group.episodes) + n, len(episode.segments) - 1
+                    documents += [
+                        Document(at, segment, advantage, episode.reward, domain if k == last else -1, teacher)
+                        for k, segment in enumerate(episode.segments)
+                    ]
+        rows = micro_batches(spread(documents, mesh), self.recipe.data.micro_batch, mesh)
+        batches = [pack(row, mesh, self._route_shape) for row in rows]
+        scores: list[dict[str, Tensor]] = [{} for _ in rows]
+        if self.task.reference:
+            found = self.teachers.log_probs(self.task.reference, [pack(row, mesh) for row in rows])
+            scores = [{"reference_log_prob": x} for x in found]
+        for teacher, path in enumerate(self._taught):  # each runs on all ranks, which share its experts
+            parts = [pack([x for x in row if x.teacher == teacher], mesh) for row in rows]
+            for row, batch, own, found in zip(
+                rows, batches, scores, self.teachers.log_probs(path, parts), strict=True
+            ):
+                whole = own.setdefault("teacher_log_prob", torch.zeros(batch.packing.tokens).double())
+                taught = [x.teacher == teacher for x in row] + [False] * len(batch.packing.padding)
+                chosen = torch.tensor(taught).repeat_interleave(torch.tensor(batch.packing.lengths))
+                whole[chosen] = found[: int(chosen.sum())]
+        return [replace(x, extras={**x.extras, **more}) for x, more in zip(batches, scores, strict=True)]
 
 
-def _log_probs(model: Model, sources: list[Tensor], batch: Batch) -> Tensor:
-    return model.head.log_probs(model.head(sources, batch), batch.targets)
+def _route_shape(model: Model) -> tuple[int, int] | None:
+    if len(counts := {router.config.top_k for router in model.number_routers()}) > 1:
+        logger.warning("Routes are not replayed, since the MoE layers differ in top_k: %s", sorted(counts))
+    return model.routes_shape() if len(counts) == 1 else None
 
 
-def _gather(value: Any, group: Group, device: torch.device) -> list[Any]:
-    """Every member's JSON value."""
-    if group.size == 1:
-        return [value]
-    text = json.dumps(value).encode()
-    group.all_reduce(longest := torch.tensor([len(text)], device=device), "max").wait()
-    own = torch.frombuffer(bytearray(text.ljust(int(longest))), dtype=torch.uint8).to(device)
-    group.all_gather(everyone := own.new_empty(group.size * len(own)), own).wait()
-    return [json.loads(row.tobytes()) for row in everyone.cpu().view(group.size, -1).numpy()]
+def _groups_per_step(task: Task, recipe: Recipe) -> int:
+    count, rest = divmod(recipe.data.global_batch, task.samples)
+    if rest:
+        raise ConfigError(
+            f"data.global_batch={recipe.data.global_batch} must be a multiple of the task's "
+            f"samples={task.samples}"
+        )
+    if task.cache_tokens is not None and task.cache_tokens < recipe.data.seq_len:
+        raise ConfigError(
+            f"the task's cache_tokens={task.cache_tokens} must be at least data.seq_len={recipe.data.seq_len}"
+        )
+    if recipe.curriculum or recipe.data.train:
+        raise ConfigError("a task brings its own prompts; leave out data.train and the curriculum")
+    return count

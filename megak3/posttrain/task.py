@@ -1,21 +1,24 @@
 """What a recipe says about an RL or distillation run."""
 
+import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from megak3.data import Tokenizer, chat
 from megak3.data.agreement import warn
 from megak3.data.chat_format import chat_format
-from megak3.data.conversation import prompt_of
+from megak3.data.conversation import Message, prompt_of
 from megak3.data.pictures import MAX_PATCHES, Picture, patches
 from megak3.errors import ConfigError
 from megak3.layers.image import Grid, Image, Window, in_cells
+from megak3.posttrain.environment import Environment, Trajectory
+from megak3.posttrain.harness import Harness
 
 _warn_once = cache(warn)
 
@@ -35,7 +38,7 @@ class Prompt:
     def encode(self, tokenizer: Tokenizer) -> list[int]:
         ids, images = self.with_images(tokenizer)
         if images:
-            raise ConfigError("RL and benchmarks take text only; leave the images out of the prompt")
+            raise ConfigError("only text can be used here; leave the images out of the prompt")
         return ids
 
     def with_images(
@@ -44,16 +47,9 @@ class Prompt:
         """Its token ids, and the images that stand in for the placeholders among them."""
         if isinstance(self.text, str):
             return tokenizer.encode(self.text), []
-        form = chat_format(tokenizer)
-        # K3 does not think without an effort. Any other template keeps its default, as in `prepare`.
-        thinking = bool(self.effort) or (False if isinstance(form, chat.Xtml) else None)
-        conversation, notes = prompt_of(
-            self.text, max_patches, thinking=thinking, reasoning_effort=self.effort
-        )
-        ids, _, pictures = form.encode(form.render(conversation, notes, prompt=True))
-        for note in notes:
-            _warn_once(f"in a prompt: {note}")
-        return ids, [_image(picture, start) for start, picture in pictures]
+        segments = rendered(self.text, self.effort, tokenizer, max_patches=max_patches).segments
+        ids, _, pictures = chat_format(tokenizer).encode(segments)
+        return ids, [image_of(picture, start) for start, picture in pictures]
 
     def read(self, response: Sequence[int], tokenizer: Tokenizer) -> chat.Reply:
         if isinstance(self.text, str):
@@ -64,10 +60,52 @@ class Prompt:
         return tokenizer.eos_id if isinstance(self.text, str) else chat_format(tokenizer).stop
 
 
-def _image(picture: Picture, start: int) -> Image:
+class Rendered(NamedTuple):
+    messages: Sequence[Message]
+    segments: list[chat.Segment]
+
+
+def rendered(
+    messages: Sequence[chat.Json],
+    effort: str | None,
+    tokenizer: Tokenizer,
+    *,
+    tools: Sequence[chat.Json] = (),
+    prompt: bool = True,
+    max_patches: int = MAX_PATCHES,
+) -> Rendered:
+    form = chat_format(tokenizer)
+    # K3 does not think without an effort. Any other template keeps its default, as in `prepare`.
+    thinking = bool(effort) or (False if isinstance(form, chat.Xtml) else None)
+    settings = {"thinking": thinking, "reasoning_effort": effort, "tools": list(tools)}
+    conversation, notes = prompt_of(messages, max_patches, **settings)
+    segments = form.render(conversation, notes, prompt=prompt)
+    for note in notes if prompt else ():
+        _warn_once(f"in a prompt: {note}")
+    return Rendered(conversation.messages, segments)
+
+
+def image_of(picture: Picture, start: int) -> Image:
     pixels = patches(picture.frames, picture.size)
     grid = Grid(*pixels.shape[:3])
     return Image(in_cells(torch.from_numpy(pixels), grid), Window(grid, range(grid.cells)), start)
+
+
+@dataclass(frozen=True)
+class Anneal:
+    """A multiple that falls from `start` to `end` by equal ratios, between two steps."""
+
+    start: float
+    end: float
+    steps: tuple[int, int]
+
+    def __post_init__(self) -> None:
+        if not (0 < self.end <= self.start < math.inf and 0 <= self.steps[0] < self.steps[1]):
+            raise ConfigError(f"{self} needs 0 < end <= start, and steps that rise")
+
+    def at(self, step: float) -> float:
+        first, last = self.steps
+        return self.end * (self.start / self.end) ** min(1, max(0, (last - step) / (last - first)))
 
 
 @dataclass(frozen=True)
@@ -75,14 +113,15 @@ class Task:
     """A step learns from `data.global_batch` responses. With its prompt, each fits in `data.seq_len`."""
 
     prompts: Sequence[Prompt]
-    reward: Callable[[Prompt, chat.Reply], float]
+    reward: Callable[[Prompt, chat.Reply], float | Awaitable[float]] | None = None
+    """Gets the model's last reply."""
     held_out: Sequence[Prompt] = ()
     """Validation samples one response to each of the first `eval.batches` × `data.global_batch`."""
     samples: int = 8
     """Responses to each prompt."""
     finish: float = 1.0
     """Generation pauses once this fraction of the prompts in progress has all its responses."""
-    multiples: Mapping[str | None, float] = field(default_factory=dict)
+    multiples: Mapping[str | None, float | Anneal] = field(default_factory=dict)
     """By effort: a response longer than this multiple of its prompt's budget gets a reward of −1."""
     teachers: Mapping[str | tuple[str, str], str | Path] = field(default_factory=dict)
     """Stored models, by domain or by (domain, effort). If there are any, rewards are only logged."""
@@ -90,6 +129,30 @@ class Task:
     """None takes the one stored with the recipe's `init_from`."""
     cache_tokens: int | None = None
     """The size of the sampler's cache. None makes room for all rollouts, as far as free memory allows."""
+    _: KW_ONLY
+    environment: Callable[[Prompt], Environment] | None = None
+    harness: Harness | Callable[[Prompt], Harness] = field(default_factory=Harness)
+    group_reward: Callable[[Sequence[Trajectory]], Any] | None = None
+    """Compares those episodes of a prompt that came to their end, and adds a number to each one's reward.
+
+    None in place of a number leaves that episode out. It may be async. It may have its own `timeout`,
+    `on_training_thread` if it needs the GPU, and `counts`, a Counter whose growth each step logs.
+    """
+    workers: int | None = None
+    """Calls of tools and rewards that one model copy runs at once, beside generation. None is 64, except
+    that a plain `reward`, with no tools or environment, runs on the training thread."""
+    measure: int = 0
+    """Before step 1, a prompt with no `budget` gets the median length of so many of its episodes."""
+    counted: Literal["all", "thinking"] = "all"
+    """What counts against a budget: all tokens, or all but the text for the user, so calls too."""
+    reference: str | Path | None = None
+    """A stored model, for the objective's `kl`."""
+    host_tokens: int = 0
+    """Room in host memory for contexts that the cache evicts while their tools run."""
+    draft: int = 0
+    """The MTP layer proposes this many tokens at a time."""
+    replay_routes: bool = True
+    """Train each token with the experts that the sampler chose for it."""
 
     def __post_init__(self) -> None:
         if not self.prompts:
@@ -98,6 +161,17 @@ class Task:
             raise ConfigError(f"the task's samples={self.samples} must be at least {least}")
         if not 0 < self.finish <= 1:
             raise ConfigError(f"the task's finish={self.finish} must be above 0 and at most 1")
+        if not (self.reward or self.environment or self.group_reward or self.teachers):
+            raise ConfigError("the task needs a reward, an environment, a group_reward or teachers")
+        if (self.workers is not None and self.workers < 1) or min(self.measure, self.draft) < 0:
+            raise ConfigError(
+                f"the task's workers={self.workers} must be positive, and its measure={self.measure} and "
+                f"draft={self.draft} not negative"
+            )
+        if self.counted not in ("all", "thinking"):
+            raise ConfigError(f"the task's counted={self.counted!r} must be all or thinking")
+        if self.measure and not any(map(self.measures, self.prompts)):
+            raise ConfigError("the task's measure needs prompts with no budget, whose efforts have multiples")
         for prompt in (*self.prompts, *self.held_out):
             if prompt.budget is not None and not 1 <= self.allowance(prompt) < math.inf:
                 raise ConfigError(
@@ -112,7 +186,23 @@ class Task:
 
     def allowance(self, prompt: Prompt) -> float:
         """The most tokens that a response may have, with its stop token."""
-        return math.inf if prompt.budget is None else self.multiples.get(prompt.effort, 0) * prompt.budget
+        multiple = self.multiples.get(prompt.effort, 0)
+        multiple = multiple.end if isinstance(multiple, Anneal) else multiple
+        return math.inf if prompt.budget is None else multiple * prompt.budget
+
+    def at(self, step: int) -> "Task":
+        """With the multiples of that step."""
+        task = copy.copy(self)  # not `replace`, which checks every prompt
+        vars(task)["multiples"] = {
+            effort: x.at(step) if isinstance(x, Anneal) else x for effort, x in self.multiples.items()
+        }
+        return task
+
+    def measures(self, prompt: Prompt) -> bool:
+        return bool(self.measure) and prompt.budget is None and prompt.effort in self.multiples
+
+    def harness_of(self, prompt: Prompt) -> Harness:
+        return self.harness if isinstance(self.harness, Harness) else self.harness(prompt)
 
     def teacher(self, prompt: Prompt) -> str | Path | None:
         return self.teachers.get((prompt.domain, prompt.effort or ""), self.teachers.get(prompt.domain))

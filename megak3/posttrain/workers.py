@@ -1,0 +1,95 @@
+"""Runs the recipe's own code beside generation: coroutines on one event loop, and functions on threads."""
+
+import asyncio
+import inspect
+import threading
+import traceback
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from megak3.posttrain.tools import ToolError
+from megak3.progress import advance
+
+T = TypeVar("T")
+
+
+class Failure(Exception):
+    """Says which call went wrong, and how."""
+
+
+class Workers:
+    """At most `size` calls run at once. The wait for a turn does not count against a call's timeout."""
+
+    def __init__(self, size: int) -> None:
+        self._loop, self._room = asyncio.new_event_loop(), asyncio.Semaphore(size)
+        threading.Thread(target=self._run, name="rollouts", daemon=True).start()
+
+    def start(self, job: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(job, self._loop)
+
+    async def call(self, name: str, timeout: float, function: Callable[..., Any], *args: Any) -> Any:
+        """Raises ToolError as it came, and Failure for all else."""
+        async with self._room:
+            task = asyncio.ensure_future(_result(function, args))
+            try:
+                if not (await asyncio.wait([task], timeout=timeout))[0]:
+                    raise Failure(f"{name} took over {timeout:g} s")
+            finally:
+                task.cancel()  # a thread cannot be stopped, and is left behind
+                advance()
+        result, error = (None, asyncio.CancelledError()) if task.cancelled() else task.result()
+        if error:
+            raise error if isinstance(error, ToolError) else failure(name, error)
+        return result
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _run(self) -> None:
+        self._loop.run_forever()
+        for task in (left := asyncio.all_tasks(self._loop)):
+            task.cancel()
+        if left:
+            self._loop.run_until_complete(asyncio.wait(left, timeout=5))
+        self._loop.close()
+
+
+def failure(name: str, error: BaseException) -> Failure:
+    places = [f" ({x.filename}:{x.lineno})" for x in traceback.extract_tb(error.__traceback__)]
+    return Failure(f"{name} raised {type(error).__name__}: {str(error)[:500]}{''.join(places[-1:])}")
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+async def _result(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, BaseException | None]:
+    """An error is a value here, since asyncio lets SystemExit end its loop."""
+    try:
+        result, error = (
+            (function(*args), None) if is_async(function) else await _on_thread(partial(function, *args))
+        )
+        return await result if inspect.isawaitable(result) else result, error
+    except (Exception, SystemExit) as raised:
+        return None, raised
+
+
+def _on_thread(function: Callable[[], Any]) -> asyncio.Future[tuple[Any, BaseException | None]]:
+    """Not on an executor, whose threads the interpreter waits for at its end."""
+    loop = asyncio.get_running_loop()
+    future = loop.create_future()
+
+    def run() -> None:
+        outcome: tuple[Any, BaseException | None]
+        try:
+            outcome = function(), None
+        except BaseException as error:
+            outcome = None, error
+        with suppress(RuntimeError):  # the run has ended
+            loop.call_soon_threadsafe(lambda: future.done() or future.set_result(outcome))
+
+    threading.Thread(target=run, name="rollout call", daemon=True).start()
+    return future
