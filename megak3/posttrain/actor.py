@@ -77,8 +77,9 @@ class Actor:
 
     def score_here(self) -> Event:
         """On the caller's thread."""
-        assert self.task.reward
-        return at_once("the reward function", lambda: {"reward": number(self.task.reward(*self._asked()))})
+        reward = self.task.reward
+        assert reward
+        return at_once("the reward function", lambda: {"reward": number(reward(*self._asked()))})
 
     async def pause(self, root: Path, name: str) -> Event:
         """The state lies in its folder too, so that it can be discarded once no checkpoint names it."""

@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ from megak3.parallel import Mesh
 from megak3.posttrain.episode import Segment
 from megak3.posttrain.exchange import to_each
 from megak3.posttrain.task import image_of
+from megak3.posttrain.teachers import Teachers
 
 
 class Document(NamedTuple):
@@ -29,6 +32,9 @@ class Document(NamedTuple):
     domain: int
     """−1 unless it is its episode's last, so that each episode counts once."""
     teacher: int
+
+
+Rows = Sequence[Sequence[Document]]
 
 
 def spread(documents: Sequence[Document], mesh: Mesh) -> list[Document]:
@@ -71,6 +77,33 @@ def pack(documents: Sequence[Document], mesh: Mesh, route_shape: Sequence[int] |
     columns = {name: torch.from_numpy(x) for name, x in extras.items()}
     packing = Packing.padded(lengths, size)
     return Batch(torch.from_numpy(tokens), torch.from_numpy(targets), packing, columns, images=images)
+
+
+def with_reference(batches: list[Batch], rows: Rows, teachers: Teachers, path: str | Path) -> list[Batch]:
+    found = teachers.log_probs(path, [pack(row, teachers.student.mesh) for row in rows])
+    return [_with(batch, reference_log_prob=x) for batch, x in zip(batches, found, strict=True)]
+
+
+def with_teachers(
+    batches: list[Batch], rows: Rows, teachers: Teachers, paths: Sequence[str | Path]
+) -> list[Batch]:
+    """Each teacher runs on all ranks, which share its experts, and scores only its own documents."""
+    scores = [torch.zeros(batch.packing.tokens).double() for batch in batches]
+    for teacher, path in enumerate(paths):
+        parts = [pack([x for x in row if x.teacher == teacher], teachers.student.mesh) for row in rows]
+        for row, batch, whole, found in zip(
+            rows, batches, scores, teachers.log_probs(path, parts), strict=True
+        ):
+            taught = [x.teacher == teacher for x in row] + [False] * len(batch.packing.padding)
+            chosen = torch.tensor(taught).repeat_interleave(torch.tensor(batch.packing.lengths))
+            whole[chosen] = found[: int(chosen.sum())]
+    return (
+        [_with(x, teacher_log_prob=own) for x, own in zip(batches, scores, strict=True)] if paths else batches
+    )
+
+
+def _with(batch: Batch, **extras: torch.Tensor) -> Batch:
+    return replace(batch, extras={**batch.extras, **extras})
 
 
 def _parcel(documents: Sequence[Document]) -> bytes:

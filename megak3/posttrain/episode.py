@@ -3,7 +3,7 @@
 import base64
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -122,7 +122,7 @@ class Episode:
 
     @staticmethod
     def opened(stored: dict[str, Any]) -> "Episode":
-        return Episode(**stored | {"segments": list(map(Segment.opened, stored["segments"]))})
+        return replace(Episode(**stored), segments=list(map(Segment.opened, stored["segments"])))
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,8 @@
-"""What RL keeps in the run directory: its rollouts, to be read, and its paused environments."""
+"""The rollouts that RL leaves in the run directory, to be read."""
 
 import json
 import logging
-import shutil
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from megak3.posttrain.episode import Group
 logger = logging.getLogger("megak3")
 
 VERSION = 1
-ROLLOUTS, PAUSED = "rollouts", "paused"
+ROLLOUTS = "rollouts"
 
 
 def write_rollouts(out: Path, kind: str, batch: int, copy: int, groups: Sequence[Group]) -> None:
@@ -33,15 +32,6 @@ def forget_rollouts(out: Path, after: int) -> None:
     for path in (out / ROLLOUTS).glob("*-*-*.*"):
         if (batch := path.stem.split("-")[-2]).isdigit() and int(batch) > after:
             path.unlink(missing_ok=True)
-
-
-def prune_paused(root: Path, kept: Collection[int], discard: Callable[[list[tuple[int, Any]]], None]) -> None:
-    """Delete all but these batches' folders. `discard` first gets each state, with its group's number."""
-    for folder in (root / PAUSED).glob("[0-9]*"):
-        if folder.name.isdigit() and int(folder.name) not in kept:
-            files = [x for x in folder.glob("*/state.json") if x.stat().st_size]
-            discard([(int(x.parent.name.split("-")[0]), json.loads(x.read_text())) for x in files])
-            shutil.rmtree(folder)
 
 
 def _records(group: Group, kind: str, batch: int) -> list[dict[str, Any]]:

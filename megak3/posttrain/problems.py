@@ -98,7 +98,7 @@ class Problems:
     def _check_world(self, prompt: Prompt) -> None:
         """What shows without running anything."""
         harness = self.task.harness_of(prompt)
-        known = [x if isinstance(x, Tool) else tool(x) for x in harness.tools if not hasattr(x, "tools")]  # type: ignore[arg-type]
+        known = [x if isinstance(x, Tool) else tool(x) for x in harness.tools if not hasattr(x, "tools")]
         dialogue, declared = Dialogue(prompt, harness, self.tokenizer), [x.declaration for x in known]
         if (length := len(dialogue.opening([], declared).ids)) >= self.recipe.data.seq_len:
             raise ConfigError(

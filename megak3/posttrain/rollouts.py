@@ -1,6 +1,5 @@
 """The feed of RL and of on-policy distillation: episodes that the live model plays."""
 
-import asyncio
 import json
 import logging
 import math
@@ -31,8 +30,8 @@ from megak3.kernels.backend import report_slow_path
 from megak3.layers import Batch
 from megak3.model import Model
 from megak3.model.architecture import Adapt
-from megak3.posttrain import journal
-from megak3.posttrain.batches import Document, micro_batches, pack, spread
+from megak3.posttrain import journal, paused
+from megak3.posttrain.batches import Document, micro_batches, pack, spread, with_reference, with_teachers
 from megak3.posttrain.episode import Group
 from megak3.posttrain.exchange import from_all, from_first, is_first
 from megak3.posttrain.policy import PolicyGradient
@@ -233,7 +232,7 @@ class Rollouts:
         scored: Collection[str] = ("episodes", "groups"),
     ) -> dict[str, float]:
         counts = getattr(self.task.group_reward, "counts", Counter())
-        before, folder = Counter(counts), (self._root(), f"{journal.PAUSED}/{self.batch:08d}")
+        before, folder = Counter(counts), (self._root(), paused.folder_of(self.batch))
         sampler = Sampler(self.task, engine, self._threads(), groups, self.stop, folder, scored)
         sampler.run(wanted)
         grown = {f"judge_{name}": count - before[name] for name, count in counts.items()}
@@ -259,22 +258,8 @@ class Rollouts:
         if self.mesh.rank == 0:
             steps = [*map(step_of, checkpoints_in(directory.path)), directory.begun] if directory else []
             kept = {self.batch, *map(self.recipe.recovery.batch, steps)}
-            journal.prune_paused(
-                self._root(), kept, lambda x: self._threads().start(self._discard(x)).result()
-            )
+            paused.prune(self._root(), kept, self.problems, self._threads())
         largest([0], self.mesh.device, self.mesh.world)  # nobody may pause into a folder that is still to go
-
-    async def _discard(self, states: Sequence[tuple[int, Any]]) -> None:
-        async def one(number: int, state: Any) -> None:
-            prompt, call = self.task.prompts[self.problems.index(number)], self._threads().call
-            timeout = self.task.harness_of(prompt).timeout
-            environment = await call("the environment", timeout, self.task.environment, prompt)  # type: ignore[arg-type]
-            await call("discard", timeout, environment.discard, state)
-
-        if errors := [
-            x for x in await asyncio.gather(*(one(*x) for x in states), return_exceptions=True) if x
-        ]:
-            logger.warning("%d paused environment(s) could not be discarded: %s", len(errors), errors[0])
 
     def _report(self, kind: str, own: Sequence[Group], counts: dict[str, float]) -> dict[str, float]:
         if self.directory and is_first(self.mesh):
@@ -299,20 +284,9 @@ class Rollouts:
                     ]
         rows = micro_batches(spread(documents, mesh), self.recipe.data.micro_batch, mesh)
         batches = [pack(row, mesh, self._route_shape) for row in rows]
-        scores: list[dict[str, Tensor]] = [{} for _ in rows]
         if self.task.reference:
-            found = self.teachers.log_probs(self.task.reference, [pack(row, mesh) for row in rows])
-            scores = [{"reference_log_prob": x} for x in found]
-        for teacher, path in enumerate(self._taught):  # each runs on all ranks, which share its experts
-            parts = [pack([x for x in row if x.teacher == teacher], mesh) for row in rows]
-            for row, batch, own, found in zip(
-                rows, batches, scores, self.teachers.log_probs(path, parts), strict=True
-            ):
-                whole = own.setdefault("teacher_log_prob", torch.zeros(batch.packing.tokens).double())
-                taught = [x.teacher == teacher for x in row] + [False] * len(batch.packing.padding)
-                chosen = torch.tensor(taught).repeat_interleave(torch.tensor(batch.packing.lengths))
-                whole[chosen] = found[: int(chosen.sum())]
-        return [replace(x, extras={**x.extras, **more}) for x, more in zip(batches, scores, strict=True)]
+            batches = with_reference(batches, rows, self.teachers, self.task.reference)
+        return with_teachers(batches, rows, self.teachers, self._taught)
 
 
 def _route_shape(model: Model) -> tuple[int, int] | None:

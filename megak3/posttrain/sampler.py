@@ -101,8 +101,8 @@ class Sampler:
                 self._episodes[x].clock <= self._pause for x in self._ready
             )
             flags = [self.engine.busy, bool(unsettled or self._pending or self.engine.busy)]
-            busy, unsettled, *table = largest([*map(int, flags + clocks + ended)], mesh.device, mesh.dp)
-            if not unsettled:
+            busy, going_on, *table = largest([*map(int, flags + clocks + ended)], mesh.device, mesh.dp)
+            if not going_on:
                 return
             # No group ends before its clock, so the pause comes no sooner than this.
             safe = sorted(table[: len(groups)])[wanted - 1]

@@ -89,7 +89,7 @@ def _on_thread(function: Callable[[], Any]) -> asyncio.Future[tuple[Any, BaseExc
         except BaseException as error:
             outcome = None, error
         with suppress(RuntimeError):  # the run has ended
-            loop.call_soon_threadsafe(lambda: future.done() or future.set_result(outcome))
+            loop.call_soon_threadsafe(lambda: None if future.done() else future.set_result(outcome))
 
     threading.Thread(target=run, name="rollout call", daemon=True).start()
     return future
