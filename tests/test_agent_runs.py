@@ -95,7 +95,9 @@ def test_a_small_cache_changes_nothing_and_later_turns_reuse_their_prefix(bases)
     for step in 1, 2:
         roomy, tight = ([x.tokens.tolist() for x in feed.train(step)] for feed in feeds)
         assert roomy == tight
-    assert feeds[0].metrics()["cache_hits"] > 0.5
+    feed = trainer_of(rl(bases, replace(task, finish=1), data=recipe.data)).feed
+    feed.train(1)
+    assert feed._engine.prefilled <= 4 * (2 + 2 * 2)  # a prompt, and twice a stop token and a letter
 
 
 def test_drafted_rollouts_are_on_policy_and_carry_their_routes(bases):  # noqa: F811
