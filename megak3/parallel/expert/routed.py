@@ -66,9 +66,9 @@ class ExpertPhase:
                 grad, rows, kept, row_weights, plan.ends, net.stacks(plan), plan.arrangement
             )
             del arriving, x, kept, rows, grad
+            yield  # the other pass's dispatch goes first: it is needed sooner than these rows
             returning = net.combine(plan, grad_rows, grad_row_weights)
             del grad_rows
-            yield
             pairs = zip(self.experts.tensors, adds, strict=True)
             parts = [
                 net.add_grad(plan, add, w) if add and w.requires_grad else (None, None) for w, add in pairs
