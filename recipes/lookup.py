@@ -4,7 +4,7 @@
     megak3 prepare data/lookup.jsonl --chat --tokenizer data/lookup-tokenizer.json --out data/lookup
     megak3 train recipes/lookup.py:base       and then :rl
 
-In the base model's examples, half of the replies are guesses, and half of the calls spell the key backwards.
+The base model's examples give up at random: half before the call, and half of the rest after it.
 """
 
 import json
@@ -48,7 +48,7 @@ def base() -> Recipe:
         model=MODEL,
         data=DataConfig(("data/lookup",), seq_len=512, global_batch=4, micro_batch=4),
         optimizer=OptimizerConfig(lr=1e-2),
-        steps=500,
+        steps=1000,
         dtype="float32",
         device="cpu",
     )
@@ -67,11 +67,9 @@ def rl() -> Recipe:
 
 
 def careless(chance: random.Random, key: str, messages: Sequence[chat.Json]) -> str | Call:
-    if messages[-1]["role"] == "tool":
-        return messages[-1]["content"]
     if chance.random() < 0.5:
-        return f"{chance.randrange(1000):03d}"
-    return Call("lookup", {"key": chance.choice([key, key[::-1]])})
+        return "no idea"
+    return messages[-1]["content"] if messages[-1]["role"] == "tool" else Call("lookup", {"key": key})
 
 
 def write_examples(folder: Path) -> None:

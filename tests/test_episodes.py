@@ -3,15 +3,18 @@
 import asyncio
 import json
 import math
+import re
 import threading
 from dataclasses import replace
 from itertools import count
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated, Literal
 
 import pytest
 from PIL import Image
 
-from megak3 import DataConfig, EvalConfig, train
+from megak3 import DataConfig, EvalConfig, posttrain, train
 from megak3.cli import main
 from megak3.data import chat, load_tokenizer
 from megak3.data.chat_format import chat_format
@@ -65,7 +68,7 @@ def scripted(monkeypatch):
 
     def make(script, task, seq_len=1400, model=MICRO.model, **changes):
         class Engine:
-            routes = False
+            routes, scheduler = False, SimpleNamespace(waiting=())
 
             def __init__(self, model, *, vocabulary, max_length, **_):
                 self.model, self.vocabulary, self.max_length = model, vocabulary, max_length
@@ -410,3 +413,11 @@ def test_what_cannot_work_is_refused_before_the_first_step(scripted):
     ]:
         with pytest.raises(ConfigError, match=message):
             Trainer(scripted(None, replace(Task([ASK], one), **changes)), Mesh())
+
+
+def test_the_manuals_examples_run():
+    page = (Path(__file__).parents[1] / "docs" / "agents.md").read_text()
+    names = {"Annotated": Annotated, **vars(posttrain)}
+    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(code, names)
+    assert names["reward"] == 0.5 and tool(names["divide"]).parameters["required"] == ["a", "b"]

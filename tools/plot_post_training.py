@@ -1,4 +1,4 @@
-"""Draw the held-out curves of recipes/digits.py and recipes/compress.py. Needs the `plot` extra."""
+"""Draw the held-out curves of the digits, lookup and compress recipes. Needs the `plot` extra."""
 
 import argparse
 import json
@@ -25,6 +25,7 @@ PICTURES = {
             [(x, "digits-student", f"reward_{x}") for x in ("sort", "reverse")],
         ),
     ],
+    "lookup.png": [("A tiny model learns to use its tool", "reward", [("lookup", "lookup-rl", "reward")])],
     "compress.png": [
         ("Fine-tuning", "loss", [("plain", "compress-plain", "loss"), ("QAT", "compress-qat", "loss")]),
         ("Draft training", "acceptance", [("draft", "compress-draft", "acceptance")]),
@@ -42,8 +43,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=Path, default=Path("runs"))
     parser.add_argument("--out", type=Path, default=Path("docs/images"))
+    parser.add_argument("--pictures", nargs="+", choices=PICTURES, default=list(PICTURES))
     args = parser.parse_args()
-    for name, panels in PICTURES.items():
+    for name in args.pictures:
+        panels = PICTURES[name]
         figure = Figure(figsize=(3.7 * len(panels), 3.2), layout="constrained")
         for axes, (title, quantity, curves) in zip(figure.subplots(1, len(panels)), panels, strict=True):
             for index, (label, run, metric) in enumerate(curves):

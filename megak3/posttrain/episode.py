@@ -16,6 +16,7 @@ from megak3.posttrain.environment import Ending, Trajectory, Turn
 from megak3.posttrain.task import Prompt
 
 CUT_OFF = -1.0
+_STRIDE = 256  # tokens
 _TRANSIENT = {"transient": True}
 
 
@@ -150,7 +151,7 @@ class Rules:
         self._give(episode, self.dialogue.opening(episode.view, episode.tools), anew=True)
 
     def room(self, episode: Episode) -> int:
-        """How many more tokens its turn may have, unless the text among them turns out not to count."""
+        """How many tokens to sample before asking again. 0 ends its turn."""
         return min(self._own_room(episode), self._outside_room(episode))
 
     def end_turn(self, episode: Episode) -> None:
@@ -162,7 +163,7 @@ class Rules:
         episode.spent += self._counted(episode)
         self._note(episode, [message_of(turn, episode.turns)])
         episode.turns, episode.stopped, episode.phase = episode.turns + 1, False, "asking"
-        if cut:
+        if cut or episode.spent > self.allowance:
             episode.cut_off("length")
         elif episode.summarizing:
             self._compact(episode)
@@ -218,6 +219,8 @@ class Rules:
 
     def _own_room(self, episode: Episode) -> int:
         left = self.allowance - episode.spent - self._counted(episode)
+        if left >= 1 and not self.counts_content:  # a long answer must not be sampled token by token
+            left = max(left, _STRIDE)
         return int(min(left, self.seq_len - len(episode.segments[-1].tokens)))
 
     def _outside_room(self, episode: Episode) -> int:

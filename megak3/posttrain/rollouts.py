@@ -96,7 +96,7 @@ class Rollouts:
         self._workers: Workers | None = None
         self._engine: Engine | None = None
         self._metrics: dict[str, float] = {}
-        self._first, self._failing = True, 0
+        self._first, self._told_idle, self._failing = True, False, 0
 
     def attach(self, directory: RunDirectory) -> None:
         self.directory = directory
@@ -122,7 +122,12 @@ class Rollouts:
         sums = self._report("train", list(own.values()), counts)
         self._failing = self._failing + 1 if all_failed(sums) else 0
         # With no reward to tell episodes apart, the optimizer would scale rounding noise up to a whole step.
-        self.idle = not (sums["signal"] or self._taught)
+        self.idle = not (sums["signal"] or self._taught) and type(self.recipe.objective) is PolicyGradient
+        if self.idle and not self._told_idle and mesh.rank == 0:
+            logger.warning(
+                "Step %d changes no weight, nor will any like it: no prompt's rewards differ", step
+            )
+            self._told_idle = True
         waiting = sums.get("waiting", 0) / mesh.dp.size
         self._metrics = shares(sums) | {name: x for name, x in sums.items() if name.startswith("judge_")}
         self._metrics |= {
@@ -145,11 +150,15 @@ class Rollouts:
         numbers = range(min(len(self.task.held_out), self.recipe.eval.batches * size))
         if not numbers:
             return
+        own: list[Group] = []
         with self._generating() as engine:
-            groups = [self.problems.held_out(number, self.batch) for number in numbers]
-            self._play(engine, groups, len(groups), ["episodes"])
-        self._report("valid", self._own(groups), {})
-        yield self._batches({group.number: group for group in self._own(groups)})
+            for start in range(0, len(numbers), size):
+                groups = [self.problems.held_out(n, self.batch) for n in numbers[start : start + size]]
+                self._play(engine, groups, len(groups), ["episodes"])
+                own += self._own(groups)
+        self._report("valid", own, {})
+        for start in range(0, len(numbers), size):
+            yield self._batches({x.number: x for x in own if start <= x.number < start + size})
 
     def state(self) -> dict[str, Any]:
         pool, budgets = [group.stored() for group in self.pool], list(self.problems.budgets.items())
@@ -182,13 +191,12 @@ class Rollouts:
     def _generating(self) -> Iterator[Engine]:
         """The cache exists only in here."""
         task, data = self.task, self.recipe.data
+        groups = math.ceil(math.ceil(self.per_step / task.finish) / self.mesh.dp.size)
         self._engine = engine = self._engine or Engine(
             self.model,
             cache_tokens=task.cache_tokens,
             host_tokens=task.host_tokens,
-            sequences=None
-            if task.cache_tokens
-            else math.ceil(data.global_batch / task.finish / self.mesh.dp.size),
+            sequences=None if task.cache_tokens else groups * task.samples,
             vocabulary=self.tokenizer.vocab_size,
             max_length=data.seq_len,
             draft=task.draft,
@@ -201,10 +209,8 @@ class Rollouts:
         engine.sleep()
 
     def _measure(self, engine: Engine) -> None:
-        wanted, size = (
-            self.problems.unmeasured(),
-            max(1, self.recipe.data.global_batch // max(1, self.task.measure)),
-        )
+        wanted = self.problems.unmeasured()
+        size = max(1, self.recipe.data.global_batch // max(1, self.task.measure))
         if wanted and self.batch > 1 and self.begun:
             raise ConfigError(
                 "the task's measure needs the starting model; set it in a new run, with --init-from"

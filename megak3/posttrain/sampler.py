@@ -17,6 +17,7 @@ from typing import Any
 from megak3.errors import ConfigError, DataError
 from megak3.inference import Engine, Output, Request
 from megak3.inference.stages import largest, peers
+from megak3.kernels.backend import report_slow_path
 from megak3.posttrain.actor import Actor, Event, at_once, group_event
 from megak3.posttrain.episode import Group
 from megak3.posttrain.exchange import from_first, is_first
@@ -27,6 +28,7 @@ from megak3.progress import advance
 STEPS = 8  # of the engine, between two exchanges of events and clocks
 NAP = 0.02  # seconds that an idle rank waits for an event, before it looks at the others
 _GROUP = -1  # in place of an episode's index
+_CROWDED = "the cache has no room for all rollouts at once, so they take turns"
 
 Key = tuple[int, int]  # a group's place, and an episode's in it
 
@@ -120,6 +122,8 @@ class Sampler:
                 if self.engine.busy or peers(mesh).size > 1:
                     for output in self.engine.step():
                         self._record(output)
+                    if self.engine.scheduler.waiting:
+                        report_slow_path("generation", _CROWDED)
                     advance()
 
     def _hear(self, *, idle: bool) -> None:
