@@ -2,6 +2,7 @@
 
 from megak3.data.chat import Reply
 from megak3.data.conversation import Call
+from megak3.endpoint import Completion, Endpoint
 from megak3.inference import Sample, Sampling, generate
 from megak3.posttrain.dpo import DPO
 from megak3.posttrain.draft import draft_training
@@ -11,14 +12,18 @@ from megak3.posttrain.play import play
 from megak3.posttrain.policy import PolicyGradient
 from megak3.posttrain.preferences import dpo_training
 from megak3.posttrain.rollouts import reinforcement
+from megak3.posttrain.stored_judge import StoredJudge
 from megak3.posttrain.task import Anneal, Prompt, Task
 from megak3.posttrain.tools import Tool, ToolError
+from megak3.posttrain.tournament import Tournament
 
 __all__ = [
     "DPO",
     "Anneal",
     "Call",
+    "Completion",
     "Context",
+    "Endpoint",
     "Environment",
     "Harness",
     "KeepLast",
@@ -27,10 +32,12 @@ __all__ = [
     "Reply",
     "Sample",
     "Sampling",
+    "StoredJudge",
     "Summarize",
     "Task",
     "Tool",
     "ToolError",
+    "Tournament",
     "Trajectory",
     "Turn",
     "dpo_training",

@@ -33,6 +33,7 @@ class Problems:
             advance()
         for prompt in {prompt.domain: prompt for prompt in self.prompts}.values():
             self._check_world(prompt)
+        getattr(task.group_reward, "check", lambda _: None)(task)
 
     def index(self, number: int) -> int:
         epoch, index = divmod(number, count := len(self.task.prompts))

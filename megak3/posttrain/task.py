@@ -136,7 +136,8 @@ class Task:
     """Compares those episodes of a prompt that came to their end, and adds a number to each one's reward.
 
     None in place of a number leaves that episode out. It may be async. It may have its own `timeout`,
-    `on_training_thread` if it needs the GPU, and `counts`, a Counter whose growth each step logs.
+    `on_training_thread` if it needs the GPU, `counts`, a Counter whose growth each step logs, and
+    `check(task)`, which runs before training.
     """
     workers: int | None = None
     """Calls of tools and rewards that one model copy runs at once, beside generation. None is 64, except
