@@ -19,7 +19,8 @@ from megak3.parallel.sharding import MOMENTS, sharding_of
 _GROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def check_training_fits(recipe: Recipe, mesh: Mesh) -> None:
+def check_training_fits(recipe: Recipe, mesh: Mesh, *, teachers: int = 0) -> None:
+    """`teachers` is this rank's bytes of them."""
     model = recipe.build_model(Mesh(recipe.layout, mesh.world.size, mesh.rank))
     memory, layout, data = recipe.memory, recipe.layout, recipe.at(recipe.last_step).data
     grads = state = 0
@@ -33,7 +34,10 @@ def check_training_fits(recipe: Recipe, mesh: Mesh) -> None:
     batches = 8 * data.seq_len * data.global_batch // mesh.dp.size
     offloaded = grads * memory.offload_grads + state * memory.offload_optimizer
     on_device = _weights(model) + grads + state + activations - offloaded
-    _check(model, mesh.device, on_device, offloaded + state + batches)  # a save copies the state to the host
+    on_host = offloaded + state + batches + teachers  # a save copies the state to the host
+    if memory.offload_for_generation and not (memory.offload_dir or memory.offload_optimizer):
+        on_host += state
+    _check(model, mesh.device, on_device, on_host, teachers)
 
 
 def check_weights_fit(model: Model) -> None:
@@ -55,7 +59,7 @@ def _weights(model: Model) -> int:
     return sum(parameter.nbytes for parameter in model.own_units.parameters())
 
 
-def _check(model: Model, device: torch.device, on_device: int, on_host: int) -> None:
+def _check(model: Model, device: torch.device, on_device: int, on_host: int, teachers: int = 0) -> None:
     # Pipeline stages differ in size, so only this rank's own stage is known to be like it.
     ranks = min(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), model.mesh.stage.size)
     if device.type == "cuda":
@@ -70,4 +74,5 @@ def _check(model: Model, device: torch.device, on_device: int, on_host: int) -> 
                 f"batch, rank {model.mesh.rank} needs at least {needed / 2**30:,.1f} GiB of memory on "
                 f"{place}, which has {there / 2**30:,.1f}. Choose a smaller model or batch, or more ranks: "
                 "`megak3 plan` finds a layout that fits"
+                + (f". Teachers take {teachers * ranks / 2**30:,.1f} GiB of the host's" if teachers else "")
             )

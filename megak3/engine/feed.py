@@ -60,6 +60,7 @@ class Feed(Protocol):
 
     A feed may also have `metrics`, `valid_sets`, `stop` and `check_resume`, as `TextFeed` does.
     `attach(directory)` shows it the run directory, and a step after which it is `idle` changes no weight.
+    `borrow(spare)` gives it the trainer's `SpareMemory`, to close when it is closed itself.
     """
 
     tokenizer_dir: Path | None

@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import partial
 from typing import Any
 
 from megak3.checkpoint import RunDirectory
@@ -63,6 +62,8 @@ class History:
             self.warn(rate_change(self.trainer.recipe, meta, self.directory.path))
         if self.outset.weights and not meta:
             self.warn(bias_warning(self.recipe, self.trainer.model, self.outset.weights))
+        if self.recipe.memory.offload_for_generation and not hasattr(self.trainer.feed, "borrow"):
+            self.warn("memory.offload_for_generation does nothing, since this recipe does not generate")
         if skip := self.recipe.recovery.skip:
             self.warn(f"Leaving out batches {' '.join(skip)}")
         launch = {name: self.record[name] for name in ("started", "command", "ranks")}
@@ -96,7 +97,19 @@ class History:
             **self._base,
         }
         settings: Meta = {"config": recipe.model, "tokenizer_dir": self.tokenizer_dir, "good": health.good}
-        return partial(self.directory.save, self.step, self.state, meta=meta, **settings)
+        step, state, spare = self.step, self.state, self.trainer.spare
+
+        def save(**how: Any) -> None:
+            with spare.readable(state) as found:
+                self.directory.save(step, found, meta=meta, **settings, **how)
+
+        return save
+
+    def reserve(self) -> None:
+        """Make room for the first save."""
+        self.directory.reserve(self.state)
+        if self.recipe.memory.offload_for_generation:  # the state must not leave while it is being measured
+            self.directory.wait()
 
     def set_aside(self, after: int) -> None:
         """The later checkpoints leave the run. The newest takes along a copy of the metrics."""
@@ -114,7 +127,7 @@ class History:
         self.write(settings=settings_of(self.recipe))
         trainer.start_over(self.recipe)
         self._restore(None, None)
-        self.directory.reserve(self.state)
+        self.reserve()
 
     def warn(self, message: str | None) -> None:
         if message and self.directory.peers.leads:

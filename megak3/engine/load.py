@@ -49,6 +49,23 @@ def load_share(
 
     With `packed`, a stock model's MXFP4 experts stay so, and are decoded ahead of each GEMM.
     """
+    model, weights = build_share(weights, mesh, dtype, block, adapt, packed=packed)
+    check_weights_fit(model)
+    materialize(model, mesh.device)
+    weights.read_share([piece for parameter in model.parameters() for piece in pieces_of(parameter)], mesh)
+    return model.eval()
+
+
+def build_share(
+    weights: Weights,
+    mesh: Mesh,
+    dtype: torch.dtype,
+    block: BlockBuilder,
+    adapt: Adapt | None,
+    *,
+    packed: bool,
+) -> tuple[Model, Weights]:
+    """`load_share`'s model, still on the meta device, and what fills it."""
     architecture = Architecture(weights.config, block, adapt)
     weights.accept(architecture)
     model = architecture.build(mesh, dtype)
@@ -57,7 +74,4 @@ def load_share(
     elif packed and block is k3_block and not adapt and is_packed(weights):
         weights = Apart(weights, LoraConfig(packed=True))
         adapt_experts(model, weights.lora)
-    check_weights_fit(model)
-    materialize(model, mesh.device)
-    weights.read_share([piece for parameter in model.parameters() for piece in pieces_of(parameter)], mesh)
-    return model.eval()
+    return model, weights

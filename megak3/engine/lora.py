@@ -73,7 +73,7 @@ def _over(recipe: Recipe, base: Weights, start: Merged | None) -> tuple[Recipe, 
     if recipe.qat:
         warn("qat is left off: under LoRA the experts are frozen, and their adapters are not rounded")
     lora = replace(recipe.lora, packed=is_packed(base))
-    return replace(recipe, lora=lora), Apart(base, lora, start)
+    return replace(recipe, lora=lora, base_dir=base.path), Apart(base, lora, start)
 
 
 def _effect(lora: LoraConfig) -> object:

@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from megak3.errors import ConfigError
@@ -40,9 +41,15 @@ class MemoryConfig:
     """The GPU may hold this many of its largest layer's activations on their way to the host, or back."""
     offload_to_stages: bool = False
     """Park activations on the pipeline ranks that have room, so that all ranks need about the same memory."""
+    offload_for_generation: bool = False
+    """While RL generates, free the gradients and move optimizer state to the host, for a larger cache."""
+    offload_dir: Path | None = None
+    """That state leaves the host too, for a file in this directory, which is best on each node's NVMe."""
 
     def __post_init__(self) -> None:
         require_positive(self, "memory.", may_be_zero=("offload_window",))
+        if self.offload_dir and not self.offload_for_generation:
+            raise ConfigError("memory.offload_dir does nothing alone; add --memory.offload-for-generation")
 
     def policy(self, kind: str) -> "Policy":
         """That of the first such layer of the first pipeline rank."""

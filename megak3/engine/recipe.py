@@ -26,7 +26,7 @@ from megak3.optim import OptimizerConfig
 from megak3.parallel import Layout, Mesh
 
 DType = Literal["bfloat16", "float32", "float64"]
-CODE_FIELDS = ("curriculum", "block", "feed", "objective", "adapt", "tokenizer_dir")  # these have no flags
+CODE_FIELDS = ("curriculum", "block", "feed", "objective", "adapt", "tokenizer_dir", "base_dir")  # no flags
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,8 @@ class Recipe:
     """Gets the model while it is on the meta device, to freeze parts of it or to refuse its layout."""
     tokenizer_dir: Path | None = field(default=None, kw_only=True)
     """The tokenizer that came with the weights. `train` fills it in, from the source or the run."""
+    base_dir: Path | None = field(default=None, kw_only=True)
+    """Where a LoRA run reads its base. `train` fills this in too."""
 
     def __post_init__(self) -> None:
         require_positive(self, "", may_be_zero=("seed",))

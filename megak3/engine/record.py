@@ -41,7 +41,7 @@ def describe_launch(recipe: Recipe) -> Record:
 def settings_of(recipe: Recipe) -> dict[str, Any]:
     """As strict JSON. Code goes by its name."""
     settings = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(recipe)}
-    del settings["tokenizer_dir"]
+    del settings["tokenizer_dir"], settings["base_dir"]
     settings["objective"] = type(recipe.objective)  # its fields may hold a whole data set
     settings["feed"] = _name(recipe.feed)
     return _plain(settings)

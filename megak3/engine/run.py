@@ -74,7 +74,7 @@ class Run:
             check_stages(recipe, self.mesh.world.size, history.step + 1)
         self._say(self._summary())
         history.announce()
-        self.directory.reserve(history.state)
+        history.reserve()
         with (
             self.monitor.logs(path, history.step, history.record) as log,
             Termination(self.directory.peers) as termination,

@@ -11,6 +11,7 @@ from megak3.engine.backprop import Backprop
 from megak3.engine.data_guard import check_vocabulary
 from megak3.engine.evaluation import evaluate
 from megak3.engine.recipe import Recipe
+from megak3.engine.spare import SpareMemory
 from megak3.hf import Weights
 from megak3.optim.optimizer import Optimizer
 from megak3.optim.statistics import LayerStatistics
@@ -41,6 +42,7 @@ class Trainer:
         self.optimizer = Optimizer(
             recipe.optimizer, self.model, self.zero, on_host=recipe.memory.offload_optimizer
         )
+        self._lend()
 
     def initialize(self, weights: Weights | None = None) -> None:
         """Whatever `weights` lack, such as a new MTP layer, starts from the seed."""
@@ -64,6 +66,7 @@ class Trainer:
             shard.zero_()
         self.feed.close()
         self.recipe, self.feed = recipe, recipe.feed(recipe.in_batches(), self.model)
+        self._lend()
 
     def state(self) -> dict[str, list[Piece]]:
         saved = [bucket for bucket in self.zero.buckets if bucket not in self.zero.unsaved]
@@ -104,3 +107,9 @@ class Trainer:
             for name, rounds in sets.items()
             for term, mean in evaluate(self.model, objective, rounds, patches).items()
         }
+
+    def _lend(self) -> None:
+        borrow = getattr(self.feed, "borrow", None)
+        self.spare = SpareMemory(self.mesh.device, self.recipe.memory, self.zero if borrow else None)
+        if borrow:
+            borrow(self.spare)

@@ -1,12 +1,14 @@
 """Work beside the computation: a second CUDA stream, and the host memory that it may copy to."""
 
+import mmap
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 
+from megak3.errors import ConfigError
 from megak3.kernels.backend import ledger
 
 
@@ -16,6 +18,30 @@ def host_empty(like: Tensor) -> Tensor:
         ledger().pinned += 1 << (like.nbytes - 1).bit_length()  # as torch rounds pinned memory
         return torch.empty((), dtype=like.dtype).expand(like.shape)
     return torch.empty(like.shape, dtype=like.dtype, pin_memory=like.is_cuda)
+
+
+class HostBuffer:
+    """Zero bytes, pinned for a GPU until `close`. torch would round their number up to a power of two."""
+
+    _pinned: ClassVar[set["HostBuffer"]] = set()  # pinned pages must outlive an owner that forgets to close
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        pages = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
+        self.device, self.data = device, torch.frombuffer(pages, dtype=torch.uint8)[:size]
+        if size and device.type == "cuda":
+            with torch.cuda.device(device):
+                status = int(torch.cuda.cudart().cudaHostRegister(self.data.data_ptr(), size, 0))
+            if status:
+                raise ConfigError(
+                    f"cannot pin {size / 2**30:,.1f} GiB of host memory (CUDA error {status}); use more "
+                    "ranks: `megak3 plan` says what a host needs"
+                )
+            self._pinned.add(self)
+
+    def close(self) -> None:
+        if self in self._pinned:
+            self._pinned.remove(self)
+            torch.cuda.cudart().cudaHostUnregister(self.data.data_ptr())
 
 
 T = TypeVar("T")

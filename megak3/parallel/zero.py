@@ -97,6 +97,11 @@ class Zero:
         for bucket in self.buckets:
             bucket.gathering.wait()
 
+    def grad_memory(self) -> list[Tensor]:
+        """All the tensors that gradients live in. Each is a whole allocation."""
+        own = (b.whole_grad if b.grad._base is b.whole_grad else b.grad for b in self.trained)
+        return [x for x in (*self.buffers, *own) if len(x)]
+
     def clear_grads(self) -> None:
         for bucket in self.trained:
             (bucket.whole_grad if bucket.grad._base is bucket.whole_grad else bucket.grad).zero_()

@@ -20,6 +20,7 @@ from megak3.checkpoint import RunDirectory
 from megak3.checkpoint.choice import checkpoints_in, step_of
 from megak3.data import load_tokenizer
 from megak3.engine.recipe import Recipe
+from megak3.engine.spare import SpareMemory
 from megak3.errors import CheckpointError, ConfigError
 from megak3.hf import open_weights
 from megak3.hf.side_files import side_files, stops_in
@@ -101,6 +102,9 @@ class Rollouts:
     def attach(self, directory: RunDirectory) -> None:
         self.directory = directory
 
+    def borrow(self, spare: SpareMemory) -> None:
+        self.teachers.spare = spare
+
     def train(self, step: int) -> list[Batch]:
         began, mesh = time.perf_counter(), self.mesh
         self._tidy()
@@ -181,6 +185,7 @@ class Rollouts:
 
     def close(self) -> None:
         self.teachers.close()
+        self.teachers.spare.close()
         if self._workers:
             self._workers.close()
         if self._scratch:
@@ -190,9 +195,17 @@ class Rollouts:
     @contextmanager
     def _generating(self) -> Iterator[Engine]:
         """The cache exists only in here."""
+        with self.teachers.spare.offloaded():
+            self._engine = engine = self._engine or self._new_engine()
+            engine.wake()
+            self._measure(engine)
+            yield engine
+            engine.sleep()
+
+    def _new_engine(self) -> Engine:
         task, data = self.task, self.recipe.data
         groups = math.ceil(math.ceil(self.per_step / task.finish) / self.mesh.dp.size)
-        self._engine = engine = self._engine or Engine(
+        return Engine(
             self.model,
             cache_tokens=task.cache_tokens,
             host_tokens=task.host_tokens,
@@ -203,10 +216,6 @@ class Rollouts:
             eager_prefill=True,
             routes=bool(self._route_shape),
         )
-        engine.wake()
-        self._measure(engine)
-        yield engine
-        engine.sleep()
 
     def _measure(self, engine: Engine) -> None:
         wanted = self.problems.unmeasured()

@@ -10,6 +10,7 @@ from megak3.data.agreement import common_tokenizer
 from megak3.engine.forward import forward_pass
 from megak3.engine.load import load_share
 from megak3.engine.recipe import Recipe
+from megak3.engine.spare import SpareMemory
 from megak3.errors import ConfigError
 from megak3.hf import open_weights
 from megak3.layers import Batch
@@ -24,6 +25,7 @@ class Teachers:
         self, paths: Iterable[str | Path], recipe: Recipe, student: Model, tokenizer_dir: Path | None
     ) -> None:
         self.recipe, self.student, self.tokenizer_dir = recipe, student, tokenizer_dir
+        self.spare = SpareMemory(student.mesh.device, recipe.memory)  # until a trainer lends its own
         self.models = {path: self._open(path) for path in dict.fromkeys(paths)}
 
     def log_probs(self, path: str | Path, batches: Sequence[Batch]) -> list[Tensor]:
