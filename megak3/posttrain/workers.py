@@ -33,7 +33,7 @@ class Workers:
     async def call(self, name: str, timeout: float, function: Callable[..., Any], *args: Any) -> Any:
         """Raises ToolError as it came, and Failure for all else."""
         async with self._room:
-            task = asyncio.ensure_future(_result(function, args))
+            task = asyncio.ensure_future(outcome_of(function, args))
             try:
                 if not (await asyncio.wait([task], timeout=timeout))[0]:
                     raise Failure(f"{name} took over {timeout:g} s")
@@ -66,7 +66,7 @@ def is_async(function: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
-async def _result(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, BaseException | None]:
+async def outcome_of(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, BaseException | None]:
     """An error is a value here, since asyncio lets SystemExit end its loop."""
     try:
         result, error = (
