@@ -31,6 +31,7 @@ COMMANDS = RECIPE_COMMANDS | {
     "eval": ("evaluate:evaluate", "Measure a model's loss on token files, or score it on lm-eval's tasks"),
     "generate": ("generate:generate", "Continue a prompt, or answer it as a chat"),
     "serve": ("serve:serve", "Serve a model through OpenAI's HTTP interface"),
+    "rollouts": ("rollouts:rollouts", "Read an RL run's episodes as a page, or export them as chats"),
     "export": ("convert:export", "Write weights in the released Hugging Face layout"),
     "import": ("convert:import_", "Turn a Hugging Face directory into a checkpoint"),
 }

@@ -151,6 +151,9 @@ class Reader:
         if self.form:
             if self.image_field in record and self.image_field != "image":
                 record["images"] = record.pop(self.image_field)
+            if "rollout" not in self.ignore and (reason := _unfit_episode(record)):
+                notes.append(f"{reason} counts as empty; --ignore rollout would learn it as a chat")
+                return _conversations([])
             reader = RecordReader(record, folder, self.max_patches, self.ignore)
             piece = _conversations(_rendered(self.form, reader, self.pairs))
             notes += reader.notes
@@ -175,6 +178,19 @@ class Reader:
         _require_size(text)
         _require_unicode(text)
         return text
+
+
+def _unfit_episode(record: dict[str, Any]) -> str | None:
+    """Takes out what RL says about an episode of its own, and gives the reason not to learn from it."""
+    facts = record.get("rollout")
+    if not (isinstance(facts, dict) and {"version", "kind", "ending", "chat"} <= set(facts)):
+        return None
+    del record["rollout"]
+    if not facts["chat"]:
+        return "an episode of plain text, or of an outside harness,"
+    if facts["kind"] != "train":
+        return "an episode of a held-out prompt"
+    return None if facts["ending"] == "stop" else "an episode that failed or was cut off"
 
 
 def _rendered(chat: ChatFormat, reader: RecordReader, pairs: bool) -> list[list[Segment]]:

@@ -277,8 +277,11 @@ class Rollouts:
         largest([0], self.mesh.device, self.mesh.world)  # nobody may pause into a folder that is still to go
 
     def _report(self, kind: str, own: Sequence[Group], counts: dict[str, float]) -> dict[str, float]:
-        if self.directory and is_first(self.mesh):
+        every, kept = self.task.rollouts_every, self.task.rollouts_kept
+        if self.directory and is_first(self.mesh) and every and (kind == "valid" or self.batch % every == 0):
             journal.write_rollouts(self.directory.path, kind, self.batch, self.mesh.dp.index, own)
+            if kept and self.mesh.rank == 0:
+                journal.prune_rollouts(self.directory.path, kind, self.batch, kept)
         # At the start that is a fault in the recipe. Later it may be a service that soon comes back.
         strict = kind == "train" and (self.batch == 1 or self._failing + 1 >= self.recipe.max_skipped)
         return tally(own, counts, self.mesh, strict=strict)

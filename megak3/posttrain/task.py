@@ -154,6 +154,10 @@ class Task:
     """The MTP layer proposes this many tokens at a time."""
     replay_routes: bool = True
     """Train each token with the experts that the sampler chose for it."""
+    rollouts_every: int = 1
+    """The run keeps the episodes of every so many steps, and of each validation. 0 is none at all."""
+    rollouts_kept: int | None = None
+    """Only the newest so many of those steps stay, and as many validations. None is all."""
 
     def __post_init__(self) -> None:
         if not self.prompts:
@@ -168,6 +172,11 @@ class Task:
             raise ConfigError(
                 f"the task's workers={self.workers} must be positive, and its measure={self.measure} and "
                 f"draft={self.draft} not negative"
+            )
+        if self.rollouts_every < 0 or (self.rollouts_kept is not None and self.rollouts_kept < 1):
+            raise ConfigError(
+                f"the task's rollouts_every={self.rollouts_every} must not be negative, and its "
+                f"rollouts_kept={self.rollouts_kept} must be positive or None"
             )
         if self.counted not in ("all", "thinking"):
             raise ConfigError(f"the task's counted={self.counted!r} must be all or thinking")
