@@ -8,6 +8,7 @@ from megak3.posttrain.dpo import DPO
 from megak3.posttrain.draft import draft_training
 from megak3.posttrain.environment import Context, Environment, Trajectory, Turn
 from megak3.posttrain.harness import Harness, KeepLast, Summarize
+from megak3.posttrain.mcp import McpServer
 from megak3.posttrain.play import play
 from megak3.posttrain.policy import PolicyGradient
 from megak3.posttrain.preferences import dpo_training
@@ -27,6 +28,7 @@ __all__ = [
     "Environment",
     "Harness",
     "KeepLast",
+    "McpServer",
     "PolicyGradient",
     "Prompt",
     "Reply",
