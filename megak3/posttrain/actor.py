@@ -90,6 +90,12 @@ class Actor:
         (root / name / "state.json").write_text(json.dumps(state, allow_nan=False))
         return {"paused": [state, name]}
 
+    async def discard(self, state: Any) -> Event:
+        assert self.task.environment
+        environment = await self._call("the environment", self.task.environment, self.rules.prompt)
+        await self._call("discard", environment.discard, state)
+        return {}
+
     async def close(self) -> Event:
         environment, self._environment = self._environment, None
         try:

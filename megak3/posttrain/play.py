@@ -24,7 +24,7 @@ def play(task: Task, prompt: Prompt, script: Script, *, pausing: bool = False) -
     budget or compaction applies. What would cost an episode in training raises TrainingError here.
     """
     rules = Rules(Dialogue(prompt, task.harness_of(prompt), load_tokenizer("bytes")), seq_len=0)
-    episode, workers = Episode(0), Workers(1)
+    episode, workers, states = Episode(0), Workers(1), []
     actor = Actor(task, rules, episode, workers, vocabulary=0)
 
     def ask(job: object) -> Json:
@@ -40,6 +40,7 @@ def play(task: Task, prompt: Prompt, script: Script, *, pausing: bool = False) -
                 episode.messages += event["messages"]
                 if pausing:
                     episode.paused = ask(actor.pause(Path(folder), str(episode.turns)))["paused"]
+                    states.append(episode.paused[0])
                     ask(actor.close())
                     actor = Actor(task, rules, episode, workers, vocabulary=0)
                 episode.turn = _turn(script(rules.trajectory(episode).messages))
@@ -48,8 +49,12 @@ def play(task: Task, prompt: Prompt, script: Script, *, pausing: bool = False) -
                 event = ask(actor.answer(Path(folder)))
             return ask(actor.score())["reward"] if "end" in event else CUT_OFF, rules.trajectory(episode)
         finally:
-            ask(actor.close())
-            workers.close()
+            try:
+                ask(actor.close())
+                for state in states:
+                    ask(actor.discard(state))
+            finally:
+                workers.close()
 
 
 def _turn(written: str | Call | Turn) -> Turn:
