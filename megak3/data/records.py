@@ -62,6 +62,22 @@ def find_files(paths: Sequence[Path], pattern: str) -> list[Path]:
     return files
 
 
+def read_objects(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Those of a JSONL or JSON file, each after its place, as a message would name it."""
+    try:
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as text:
+            unit, records = _json_records(path, text)
+            for number, record in records:
+                try:
+                    _require_unicode(record)
+                    parsed = _parse(record)
+                except DataError as problem:
+                    raise DataError(f"{path}, {unit} {number}: {problem}") from None
+                yield f"{path}, {unit} {number}", parsed
+    except OSError as error:
+        raise DataError(f"cannot read {path}: {error.strerror}") from None
+
+
 def _walk(root: Path, pattern: str) -> Iterator[Path]:
     """Leaves out what is hidden or generated, such as the output of an earlier `prepare`."""
 
