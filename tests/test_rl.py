@@ -267,3 +267,9 @@ def test_rl_with_qat_through_the_fused_kernels(caplog):
         result = trainer.step(step)
         assert 0 < result["grad_norm"] < math.inf and result["masked"] < 0.05
     assert "slow path" not in caplog.text
+
+
+def test_a_domain_that_a_step_lacks_has_no_reward_in_it(bases, tmp_path):
+    train(rl(bases, data=DataConfig(seq_len=12, global_batch=2), steps=1), tmp_path)
+    (line,) = metrics(tmp_path)
+    assert [line[name] for name in ("reward_x", "reward_y") if name in line] == [line["reward"]]

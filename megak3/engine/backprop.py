@@ -82,5 +82,8 @@ class Backprop:
             vision.finish()
         self.zero.await_grads()
         mesh.world.all_reduce(worker.sums).wait()
-        terms = dict(zip(objective.terms, worker.sums / divisors, strict=True))
+        absent = (totals[2:] == 0) & (scales == 0)  # a mean of nothing is not logged as 0
+        terms = dict(
+            zip(objective.terms, (worker.sums / divisors).masked_fill(absent, -torch.inf), strict=True)
+        )
         return terms | {"tokens": totals[0], "flops": totals[1]}
