@@ -32,7 +32,7 @@ MODEL = K3Config(
     vocab_size=512,
     hidden_size=64,
     num_layers=3,
-    mla_layers=(1, 2),
+    mla_layers=(2,),
     num_dense_layers=2,
     dense_width=96,
     attn_res_block=2,
@@ -46,8 +46,8 @@ MODEL = K3Config(
 def base() -> Recipe:
     return Recipe(
         model=MODEL,
-        data=DataConfig(("data/lookup",), seq_len=512, global_batch=4, micro_batch=4),
-        optimizer=OptimizerConfig(lr=1e-2),
+        data=DataConfig(("data/lookup",), seq_len=512, global_batch=8, micro_batch=8),
+        optimizer=OptimizerConfig(lr=5e-3),
         steps=1000,
         dtype="float32",
         device="cpu",
@@ -58,8 +58,8 @@ def rl() -> Recipe:
     recipe = replace(
         base(),
         init_from=Path("runs/lookup-base"),
-        data=DataConfig(seq_len=256, global_batch=32, micro_batch=32),
-        optimizer=OptimizerConfig(lr=3e-4, weight_decay=0.0, bias_momentum=1.0),
+        data=DataConfig(seq_len=256, global_batch=64, micro_batch=64),
+        optimizer=OptimizerConfig(lr=1.5e-3, weight_decay=0.0, bias_momentum=1.0),
         eval=EvalConfig(every=5, batches=4),
         steps=60,
     )

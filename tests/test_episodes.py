@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import random
 import re
 import threading
 from dataclasses import replace
@@ -222,6 +223,19 @@ def test_a_function_declares_its_types_and_wrong_calls_go_back_to_the_model():
         assert expected in trajectory.messages[2]["content"]
     with pytest.raises(ConfigError, match="parameter x of the tool"):
         tool(lambda x: x, "untyped")
+
+
+def test_no_garbled_call_lets_an_episode_escape_its_reward(scripted):
+    def script(text, n):
+        chance, ids = random.Random(n), written(Call("add", {"a": 1, "b": [{}]}))[:-1]
+        for _ in range(chance.randrange(1, 4)):
+            at = chance.randrange(len(ids))
+            ids[at : at + chance.randrange(12)] = chance.choices([*ids, 0xC3, 0], k=chance.randrange(3))
+        return [*ids, BYTES.special("<|end_of_msg|>")]
+
+    harness = Harness([add], max_turns=4, compaction=KeepLast(1300))
+    _, logged = played(scripted(script, Task([ASK], one, samples=64, harness=harness), seq_len=4000))
+    assert logged["failed"] == 0 and logged["tool_calls"] > 0.5 and 0.5 < logged["tool_errors"] < 1
 
 
 @pytest.mark.parametrize("fault", ["raises", "exits", "hangs", "awaits", "nan"])

@@ -16,6 +16,7 @@ from megak3.errors import ConfigError, DataError
 from megak3.posttrain.environment import Turn
 from megak3.posttrain.harness import Harness
 from megak3.posttrain.task import Prompt, rendered
+from megak3.posttrain.tools import NAME
 
 _GREETING = {"role": "user", "content": "Hi"}
 
@@ -80,6 +81,8 @@ class Dialogue:
         reasoning, content, calls = (
             [x for kind, x in events if kind == name] for name in ("reasoning", "content", "call")
         )
+        # A garbled name is the model's mistake, so it must still be fit to be written in the answer.
+        calls = [x if NAME.fullmatch(x.name) else Call("?", x.arguments) for x in calls]
         return Turn("".join(reasoning), "".join(content), calls, tokens, log_probs, stopped)
 
     def stops(self, tools: Sequence[Json]) -> set[int]:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Protocol, Union, get_args, get_origi
 from megak3.data.conversation import JSON_TYPES, Json
 from megak3.errors import ConfigError
 
+NAME = re.compile(r"[\w.-]+")
 _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 
 
@@ -27,7 +28,7 @@ class Tool:
     """Gets the arguments by name, and gives an observation. It may be async."""
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"[\w.-]+", self.name):
+        if not NAME.fullmatch(self.name):
             raise ConfigError(f"the tool's name {self.name!r} must be letters, digits, _, . and - only")
 
     @property
