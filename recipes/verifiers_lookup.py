@@ -22,15 +22,19 @@ class LookupData(vf.TaskData):
     key: str
 
 
-class LookupTask(vf.Task[LookupData]):
+class LookupConfig(vf.TaskConfig):
+    tools: vf.ToolsetConfig = vf.ToolsetConfig()
+
+
+class LookupTask(vf.Task[LookupData, vf.State, LookupConfig]):
     @classmethod
-    def toolsets(cls, config: vf.TaskConfig) -> list[vf.Toolset]:
-        return [Codes(vf.ToolsetConfig())]
+    def toolsets(cls, config: LookupConfig) -> list[vf.Toolset]:
+        return [Codes(config.tools)]
 
     @vf.reward
     async def right(self, trace: vf.Trace) -> float:
         return float(trace.last_reply == code_of(self.data.key))
 
 
-if __name__ == "__main__":  # verifiers starts the tool's server so
+if __name__ == "__main__":  # the tool's server, on loopback at MCP_PORT
     Codes.run()

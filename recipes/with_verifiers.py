@@ -1,6 +1,7 @@
 """RL with verifiers 0.4 as the harness: its agent loop, its MCP tool and its reward, on this machine.
 
 pip install '.[serve]' 'verifiers==0.4.*' uv
+MCP_PORT=8765 python recipes/verifiers_lookup.py &
 megak3 train recipes/with_verifiers.py:rl        after recipes/lookup.py:base
 """
 
@@ -27,7 +28,7 @@ from megak3.posttrain.outside import OutsideHarness
 
 sys.path.append(os.path.dirname(os.path.abspath(__file__)))
 import lookup
-from verifiers_lookup import LookupData, LookupTask
+from verifiers_lookup import LookupConfig, LookupData, LookupTask
 
 HERE = Path(__file__).resolve()
 
@@ -70,9 +71,9 @@ def _tokens(ids: Sequence[int]) -> renderers.RenderedTokens:
 
 
 class Verifiers(OutsideHarness):
-    def __init__(self, prompt: Prompt, tokenizer: Path) -> None:
+    def __init__(self, prompt: Prompt, tokenizer: Path, tools: str) -> None:
         super().__init__(prompt)
-        self.tokenizer = tokenizer
+        self.tokenizer, self.config = tokenizer, LookupConfig(tools=vf.ToolsetConfig(url=tools))
 
     async def run(self, url: str) -> float:
         # Left out, the client and the runtime would be a cloud service's, and the harness would have a shell.
@@ -84,18 +85,16 @@ class Verifiers(OutsideHarness):
         )
         settings = {"client": client, "runtime": vf.SubprocessConfig(), "harness": {"id": "null"}}
         agent = vf.make_agent(vf.AgentConfig(model="policy", max_turns=3, **settings))
-        trace = await agent.run(LookupTask(LookupData(prompt=self.prompt.text, key=self.prompt.answer)))
+        data = LookupData(prompt=self.prompt.text, key=self.prompt.answer)
+        trace = await agent.run(LookupTask(data, self.config))
         if not trace.ok:
             raise RuntimeError(trace.last_error.message[-400:] if trace.last_error else trace.stop_condition)
         return trace.reward
 
 
-def task(tokenizer: Path) -> Task:
-    # The tool's server is another process, which imports verifiers_lookup.
-    paths = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), str(HERE.parent)]
-    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, paths)))
+def task(tokenizer: Path, tools: str = "http://127.0.0.1:8765/mcp") -> Task:
     prompts = [Prompt(f"What is the code of {x.answer}?", x.answer) for x in lookup.TASK.prompts]
-    return Task(prompts, samples=4, environment=partial(Verifiers, tokenizer=tokenizer))
+    return Task(prompts, samples=4, environment=partial(Verifiers, tokenizer=tokenizer, tools=tools))
 
 
 def rl() -> Recipe:

@@ -7,7 +7,10 @@ import os
 import re
 import shutil
 import socket
+import subprocess
+import sys
 import threading
+import time
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -163,16 +166,29 @@ def test_a_cut_off_episode_ends_its_harness_and_frees_its_port_and_none_can_paus
         played(scripted(None, replace(task, finish=0.5)))
 
 
-def test_verifiers_runs_its_loop_and_its_tool_on_one_document(scripted, tmp_path, monkeypatch):  # noqa: F811
+@pytest.fixture
+def tool_server(tmp_path):
     pytest.importorskip("verifiers.v1", reason="needs verifiers 0.4, which is no dependency of megak3's")
     if not shutil.which("uv"):
         pytest.skip("verifiers starts its harness with uv, which is not installed")
+    settings = {"MCP_PORT_FILE": str(port := tmp_path / "port"), "MCP_PORT": "0", "MCP_HOST": "127.0.0.1"}
+    command = [sys.executable, ROOT / "recipes" / "verifiers_lookup.py"]
+    with subprocess.Popen(command, env=os.environ | settings) as server:
+        try:
+            while not (port.exists() and port.read_text()):
+                assert server.poll() is None
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{port.read_text()}/mcp"
+        finally:
+            server.kill()
+
+
+def test_verifiers_plays_an_episode_as_one_document(tool_server, scripted, tmp_path, monkeypatch):  # noqa: F811
     monkeypatch.syspath_prepend(ROOT / "recipes")
-    monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
     import with_verifiers
 
-    BYTES.save(tmp_path)
-    task = replace(with_verifiers.task(tmp_path), prompts=[Prompt("ABC?", "ABC")], samples=2)
+    BYTES.save(folder := tmp_path / "tokenizer")
+    task = replace(with_verifiers.task(folder, tool_server), prompts=[Prompt("ABC?", "ABC")], samples=2)
     calls, code = [Call("lookup", {"key": key}) for key in ("ABC", "CBA")], Lookup(None).lookup
 
     def script(text, n):
