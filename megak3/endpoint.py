@@ -6,11 +6,13 @@ import os
 import queue
 import random
 import re
+import socket
 import threading
 import time
 import urllib.request
 from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
@@ -30,6 +32,10 @@ _STARTING = threading.Lock()
 
 class EndpointError(Megak3Error):
     """The server cannot be reached, or would answer no request."""
+
+
+class _Unreachable(EndpointError):
+    pass
 
 
 class Completion(NamedTuple):
@@ -106,7 +112,15 @@ class Endpoint:
                     future.set_result(self._ask(messages))
                 except Exception as error:
                     future.set_exception(error)
+                    if isinstance(error, _Unreachable):  # or each would sit out its own retries
+                        self._fail_waiting(error)
                 advance()
+
+    def _fail_waiting(self, error: Exception) -> None:
+        with suppress(queue.Empty):
+            while True:
+                if (future := self._queue().get_nowait()[0]).set_running_or_notify_cancel():
+                    future.set_exception(error)
 
     def _key(self) -> str:
         key = os.environ.get(self.key_variable or "", "").strip()
@@ -118,6 +132,7 @@ class Endpoint:
         body = {"model": self.model, "messages": messages, "max_completion_tokens": self.max_tokens}
         data, key = json.dumps({**body, **self.settings}).encode(), self._key()
         for attempt in range(self.retries + 1):
+            kind = EndpointError
             pause = self.backoff * 2 ** min(attempt, 20) * random.SystemRandom().uniform(0.5, 1)
             try:
                 status, headers, text = self._post(data, key)
@@ -131,10 +146,11 @@ class Endpoint:
                     break
                 pause = int(after) if (after := headers.get("Retry-After", "")).isdecimal() else pause
             except (OSError, http.client.HTTPException) as error:
-                problem = _without(key, repr(getattr(error, "reason", error)))
+                problem = _without(key, repr(reason := getattr(error, "reason", error)))
+                kind = _Unreachable if isinstance(reason, ConnectionRefusedError | socket.gaierror) else kind
             if attempt < self.retries:
                 time.sleep(min(pause, _LONGEST_WAIT))
-        raise EndpointError(f"{self.url} failed {attempt + 1} time(s), last with {problem}")
+        raise kind(f"{self.url} failed {attempt + 1} time(s), last with {problem}")
 
     def _post(self, data: bytes, key: str) -> tuple[int, Any, str]:
         """It follows no redirect, which would take the key elsewhere."""

@@ -3,6 +3,7 @@
 import html
 import json
 import re
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -180,6 +181,14 @@ def test_the_endpoint_gives_up_without_showing_its_key(status, tries, monkeypatc
         with pytest.raises(EndpointError, match=rf"HTTP {status}: '\[key\] is wrong'"):
             found[0].complete([ASK.text])
         assert [x[1] for x in found[1]] == [f"Bearer {KEY}"] * tries and KEY not in repr(vars(found[0]))
+
+
+def test_an_endpoint_that_is_down_says_so():
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))  # and does not listen
+        endpoint = Endpoint(f"http://127.0.0.1:{silent.getsockname()[1]}", "m", backoff=0, concurrency=2)
+        with pytest.raises(EndpointError, match=r"failed 6 time.*ConnectionRefusedError"):
+            endpoint.complete([ASK.text] * 20)
 
 
 def test_callers_share_the_endpoints_concurrency():
