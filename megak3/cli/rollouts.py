@@ -73,11 +73,12 @@ def rollouts(
 
 def _write_page(file: TextIO, run: Path, files: Sequence[File], chosen: Filter, most: int) -> str:
     _print(digest := _digest(files, chosen))
-    places, filters = (
-        digest.spread(most, ROOM),
-        [f"{k} {x}" for k, x in vars(chosen).items() if x not in (None, ())],
-    )
-    file.writelines(page("; ".join([f"Rollouts of {run}", *filters]), digest, places))
+    places, title = digest.spread(most, ROOM), f"Rollouts of {run}"
+    for name, value in vars(chosen).items():
+        if value not in (None, ()):
+            values = map(str, value if isinstance(value, tuple) else [value])
+            title += f", {name.replace('_', ' ')} {(' to ' if name == 'steps' else ' or ').join(values)}"
+    file.writelines(page(title, digest, places))
     return f"{len(places):,} of {len(digest.sizes):,} group(s) in full."
 
 

@@ -83,13 +83,16 @@ class Digest:
 
     def spread(self, most: int, room: int) -> list[Place]:
         """Groups from the first to the last, evenly: at most so many, in about `room` bytes."""
-        places, count = sorted(self.sizes), min(most, len(self.sizes))
+        train, valid = ([x for x in sorted(self.sizes) if x.kind == kind] for kind in ("train", "valid"))
+        count = min(most, len(self.sizes))
         while count > 1:
-            taken = [places[n * (len(places) - 1) // (count - 1)] for n in range(count)]
+            # Each held-out prompt is a group of its own, and so they would crowd out the others.
+            held_out = _evenly(valid, max(count // 4, count - len(train)))
+            taken = sorted(held_out + _evenly(train, count - len(held_out)))
             if (size := sum(self.sizes[place] for place in taken)) <= room:
                 return taken
             count = count * room // size
-        return places[-1:]
+        return (train or valid)[-1:]
 
     def groups(self, places: Sequence[Place]) -> Iterator[tuple[Place, list[Record]]]:
         found: dict[Place, list[Record]] = {place: [] for place in places}
@@ -110,6 +113,11 @@ class Digest:
         if ending == "error":
             self.reasons[facts["error"]] += 1
             self.first_failed.setdefault(facts["error"], file.step)
+
+
+def _evenly(places: list[Place], most: int) -> list[Place]:
+    count = min(most, len(places))
+    return [places[n * (len(places) - 1) // max(1, count - 1)] for n in range(count)]
 
 
 def _row(kind: str, steps: str, sums: Counter[str]) -> Row:
