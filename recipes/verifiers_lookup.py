@@ -1,6 +1,7 @@
-"""A verifiers environment that knows nothing of megak3: report a code that only a tool knows."""
+"""A verifiers environment, which imports nothing of megak3's: report a code that only a tool knows."""
 
 import zlib
+from typing import Any
 
 import verifiers.v1 as vf
 
@@ -16,6 +17,12 @@ class Codes(vf.Toolset[vf.ToolsetConfig]):
     def lookup(self, key: str) -> str:
         """Gives the code of a key."""
         return code_of(key)
+
+    def register(self, mcp: Any) -> None:
+        """The tiny model knows the tool by one declaration only, and MCP's own has titles in it."""
+        super().register(mcp)
+        schema = {"type": "object", "properties": {"key": {"type": "string"}}, "required": ["key"]}
+        mcp._tool_manager.get_tool("lookup").parameters = schema | {"additionalProperties": False}
 
 
 class LookupData(vf.TaskData):

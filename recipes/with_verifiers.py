@@ -18,7 +18,7 @@ import verifiers.v1 as vf
 from renderers.base import ParsedToolCall
 from renderers.configs import BaseRendererConfig, CustomRendererConfig
 
-from megak3 import DataConfig, EvalConfig, Recipe
+from megak3 import DataConfig, EvalConfig, OptimizerConfig, Recipe
 from megak3.data import load_tokenizer
 from megak3.data.conversation import Json
 from megak3.hf import open_weights
@@ -102,7 +102,7 @@ def rl() -> Recipe:
         lookup.base(),
         init_from=(base := Path("runs/lookup-base")),
         data=DataConfig(seq_len=384, global_batch=8, micro_batch=8),
-        optimizer=lookup.rl().optimizer,
+        optimizer=OptimizerConfig(lr=1.5e-3, weight_decay=0.0, bias_momentum=1.0),
         eval=EvalConfig(every=0),
         steps=20,
     )
