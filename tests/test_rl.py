@@ -23,7 +23,8 @@ from megak3.data import load_tokenizer
 from megak3.engine.initial import with_initial_weights
 from megak3.engine.trainer import Trainer
 from megak3.errors import CheckpointError, ConfigError, TrainingError
-from megak3.layers import IGNORE
+from megak3.kernels.packing import Packing
+from megak3.layers import IGNORE, Batch
 from megak3.model import K3_SMALL
 from megak3.parallel import Mesh
 from megak3.posttrain import PolicyGradient, Prompt, Task, draft_training, reinforcement
@@ -180,11 +181,14 @@ def test_a_teacher_is_built_as_it_was_trained(bases, tmp_path, caplog):
     for path in list(made)[1:]:
         train(replace(MICRO, data=data, steps=1, **made[path]), path)
     task = replace(TASK, teachers=dict(zip("xyz", made, strict=True)))
-    teachers = Trainer(rl(bases, task, block=block, adapt=adapt), Mesh()).feed.teachers.models
+    teachers = Trainer(rl(bases, task, block=block, adapt=adapt), Mesh()).feed.teachers
     assert "another architecture" not in caplog.text
-    tokens = torch.tensor([[*b"xabba"]])
+    tokens = torch.tensor([*b"xabba"])
     for path, how in made.items():
-        torch.testing.assert_close(teachers[path](tokens), load_model(path, dtype="float64", **how)(tokens))
+        expected = load_model(path, dtype="float64", **how)(tokens[None])[0].log_softmax(1)[range(5), tokens]
+        torch.testing.assert_close(
+            teachers.log_probs(path, [Batch(tokens, tokens, Packing([5]))]), [expected]
+        )
     with pytest.raises(CheckpointError, match="not stock K3"):
         Trainer(rl(bases, task), Mesh())
 

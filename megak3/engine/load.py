@@ -49,7 +49,11 @@ def load_share(
 
     With `packed`, a stock model's MXFP4 experts stay so, and are decoded ahead of each GEMM.
     """
-    model, weights = build_share(weights, mesh, dtype, block, adapt, packed=packed)
+    return fill_share(*build_share(weights, mesh, dtype, block, adapt, packed=packed))
+
+
+def fill_share(model: Model, weights: Weights) -> Model:
+    mesh = model.mesh
     check_weights_fit(model)
     materialize(model, mesh.device)
     weights.read_share([piece for parameter in model.parameters() for piece in pieces_of(parameter)], mesh)

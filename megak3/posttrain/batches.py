@@ -88,15 +88,23 @@ def with_teachers(
     batches: list[Batch], rows: Rows, teachers: Teachers, paths: Sequence[str | Path]
 ) -> list[Batch]:
     """Each teacher runs on all ranks, which share its experts, and scores only its own documents."""
-    scores = [torch.zeros(batch.packing.tokens).double() for batch in batches]
+    mesh, scores = teachers.student.mesh, [torch.zeros(batch.packing.tokens).double() for batch in batches]
+    places = [
+        pair
+        for row, batch, whole in zip(rows, batches, scores, strict=True)
+        for pair in zip(row, whole.split(batch.packing.lengths), strict=False)
+    ]
+    (size,) = largest([max(map(len, rows))], mesh.device, mesh.dp) if paths else [0]
     for teacher, path in enumerate(paths):
-        parts = [pack([x for x in row if x.teacher == teacher], teachers.student.mesh) for row in rows]
-        for row, batch, whole, found in zip(
-            rows, batches, scores, teachers.log_probs(path, parts), strict=True
-        ):
-            taught = [x.teacher == teacher for x in row] + [False] * len(batch.packing.padding)
-            chosen = torch.tensor(taught).repeat_interleave(torch.tensor(batch.packing.lengths))
-            whole[chosen] = found[: int(chosen.sum())]
+        own = [(document, place) for document, place in places if document.teacher == teacher]
+        if largest([len(own)], mesh.device, mesh.dp)[0]:
+            parts = [pack(row, mesh) for row in micro_batches([x for x, _ in own], size, mesh)]
+            pairs = zip(teachers.log_probs(path, parts), (x.packing.real_lengths for x in parts), strict=True)
+            found = [
+                x for whole, lengths in pairs for x in whole.split([*lengths, len(whole) - sum(lengths)])[:-1]
+            ]
+            for (_, place), score in zip(own, found, strict=True):
+                place.copy_(score)
     return (
         [_with(x, teacher_log_prob=own) for x, own in zip(batches, scores, strict=True)] if paths else batches
     )

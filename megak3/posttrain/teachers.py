@@ -1,57 +1,78 @@
 """Stored models that score the policy's tokens: teachers, and the reference."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from megak3.data.agreement import common_tokenizer
+from megak3.engine.capacity import check_training_fits
 from megak3.engine.forward import forward_pass
-from megak3.engine.load import load_share
+from megak3.engine.load import fill_share
 from megak3.engine.recipe import Recipe
+from megak3.engine.scorers import is_own_base, open_scorer
 from megak3.engine.spare import SpareMemory
+from megak3.engine.streaming import StreamedModel
 from megak3.errors import ConfigError
 from megak3.hf import open_weights
 from megak3.layers import Batch
-from megak3.model import Architecture, Model, k3_block
+from megak3.model import Model
+from megak3.model.lora import base_alone
 from megak3.parallel.collectives import all_gather
 
 
 class Teachers:
-    """All ranks make the same calls."""
+    """A LoRA run's own base needs no copy. All ranks make the same calls."""
 
     def __init__(
         self, paths: Iterable[str | Path], recipe: Recipe, student: Model, tokenizer_dir: Path | None
     ) -> None:
-        self.recipe, self.student, self.tokenizer_dir = recipe, student, tokenizer_dir
+        self.student, self.patches = student, recipe.memory.vision_patches
         self.spare = SpareMemory(student.mesh.device, recipe.memory)  # until a trainer lends its own
-        self.models = {path: self._open(path) for path in dict.fromkeys(paths)}
+        self.models: dict[str | Path, Model] = {}
+        self._bases, sources = set[str | Path](), {}
+        for path in dict.fromkeys(paths):
+            weights = open_weights(path)
+            common_tokenizer([tokenizer_dir, weights.tokenizer_dir])
+            if is_own_base(weights, recipe):
+                self._bases.add(path)
+            else:
+                self.models[path], sources[path] = open_scorer(weights, recipe, student.mesh)
+        offloaded = self.models if recipe.memory.offload_teachers else {}
+        self.streamed = {path: StreamedModel(model) for path, model in offloaded.items()}
+        if self.streamed:
+            on_host = sum(x.host_bytes for x in self.streamed.values())
+            check_training_fits(recipe, student.mesh, teachers=on_host)
+        for path, model in self.models.items():
+            if path in self.streamed:
+                self.streamed[path].read(sources[path])
+            else:
+                fill_share(model, sources[path])
+            model.head.known = student.head.known  # so that its log-probabilities are the sampler's
 
     def log_probs(self, path: str | Path, batches: Sequence[Batch]) -> list[Tensor]:
         """Of each batch's targets, on the host. They are zeros on the ranks that do not hold the head."""
-        model = self.models[path]
-
-        def at_head(sources: list[Tensor], batch: Batch) -> Tensor:
-            own = model.head.log_probs(model.head(sources, batch), batch.targets)
-            return all_gather(own, model.mesh.sequence)
-
-        found = forward_pass(model, batches, at_head, vision_patches=self.recipe.memory.vision_patches)
+        model = self.student if path in self._bases else self.models[path]
+        if not model.vision and any(batch.images for batch in batches):
+            raise ConfigError(f"{path} has no vision tower, so it cannot score episodes with images")
+        at_head = partial(_log_probs, model)
+        if streamed := self.streamed.get(path):
+            with self.spare.buffers(2, streamed.unit_bytes) as buffers:
+                found = streamed.forward(batches, at_head, buffers, self.patches)
+        else:
+            with base_alone(model) if model is self.student else nullcontext():
+                found = forward_pass(model, batches, at_head, vision_patches=self.patches)
         return [x.cpu().double() for x in found or [torch.zeros(batch.packing.tokens) for batch in batches]]
 
     def close(self) -> None:
-        self.models.clear()
+        for streamed in self.streamed.values():
+            streamed.close()
+        self.models, self.streamed = {}, {}
 
-    def _open(self, path: str | Path) -> Model:
-        weights, vocabulary = open_weights(path), self.student.config.vocab_size
-        common_tokenizer([self.tokenizer_dir, weights.tokenizer_dir])
-        if weights.config.vocab_size != vocabulary:
-            raise ConfigError(f"the teacher {path} has {weights.config.vocab_size} tokens, not {vocabulary}")
-        weights.drop_mtp()
-        # A stock teacher stays stock. Any other gets the student's block, and if need be its `adapt`.
-        block = k3_block if weights.label == {} else self.recipe.block
-        adapted = weights.label and weights.label != Architecture(weights.config, block).describe()[0]
-        adapt = self.recipe.adapt if adapted else None
-        model = load_share(weights, self.student.mesh, getattr(torch, self.recipe.dtype), block, adapt)
-        model.head.known = self.student.head.known  # so that its log-probabilities are the sampler's
-        return model
+
+def _log_probs(model: Model, sources: list[Tensor], batch: Batch) -> Tensor:
+    own = model.head.log_probs(model.head(sources, batch), batch.targets)
+    return all_gather(own, model.mesh.sequence)
