@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from megak3.cli.plan_rl import show_phases, without_rollouts
 from megak3.cli.recipe_flags import flags_between, parse
 from megak3.cli.tables import print_table
 from megak3.engine.initial import with_initial_weights
@@ -27,6 +28,7 @@ from megak3.planner.images import ImageLoad
 from megak3.planner.measured import load_measured
 from megak3.planner.predict import Planner, Prediction
 from megak3.planner.profile import layout_name, write_trace
+from megak3.planner.rl import RlLoad
 from megak3.planner.search import Found, search
 from megak3.planner.standin import micro_batches
 from megak3.planner.units import skeleton
@@ -68,7 +70,10 @@ def plan(argv: Sequence[str]) -> None:
     cluster, source = _as_measured(cluster, options.network_file, argv)
     recipe, default = with_initial_weights(recipe)[0], load_recipe(argv[0])
     _check_nodes(recipe.layout, options.gpus, cluster.network)
-    planner = Planner(recipe, options.gpus, cluster, options.images)
+    recipe, load = without_rollouts(recipe)
+    if load and not any(re.match(r"--images\.", word) for word in argv):
+        options = replace(options, images=ImageLoad(share=0))
+    planner = Planner(recipe, options.gpus, cluster, options.images, load)
     gc.freeze()  # or the collector would walk all of torch again and again, for a tenth of the time
     refusal = planner.refusal(recipe.layout)
     if refusal and (not options.top or recipe.layout != default.layout):
@@ -77,7 +82,7 @@ def plan(argv: Sequence[str]) -> None:
     planned, found = planner.recipe, Found([], 0)
     if options.top:
         if (tolerant := _with_tolerance(recipe, options.gpus, cluster, argv)) != recipe:
-            planner = Planner(tolerant, options.gpus, cluster, options.images)
+            planner = Planner(tolerant, options.gpus, cluster, options.images, load)
         found = search(planner, options.top, allow_fp8=options.allow_fp8)
     if not (own or found.arrangements):
         raise ConfigError(f"no layout suits {options.gpus} GPUs. Under the recipe's own, {refusal}")
@@ -89,8 +94,9 @@ def plan(argv: Sequence[str]) -> None:
         chosen = replace(recipe, layout=layout, memory=prediction.memory)
         chosen = replace(chosen, model=default.model) if recipe.init_from else chosen
         flags = shlex.join(flags_between(default, chosen))
-        room = cache_room(planner.setting(prediction.layout, prediction.memory))
+        room = None if load else cache_room(planner.setting(prediction.layout, prediction.memory))
         more = {"cache": room and asdict(room), "flags": flags, "own": prediction is own}
+        more |= {"rl": asdict(prediction.rl)} if prediction.rl else {}
         return _entry(prediction, planned, options.gpus) | more
 
     unique = {(p.layout, p.memory): p for p in [*found.predictions, *([own] if own else [])]}
@@ -108,7 +114,9 @@ def plan(argv: Sequence[str]) -> None:
         "own_layout_refused": refusal,
         "layouts": [entry(p) for p in sorted(unique.values(), key=Prediction.merit)],
     }
-    print(json.dumps(result, indent=1)) if options.json else _show(result, planned, cluster)
+    print(json.dumps(result, indent=1, default=str)) if options.json else _show(
+        result, planned, cluster, load
+    )
 
 
 def _in_nodes(layout: Layout, network: Network) -> Layout:
@@ -174,7 +182,7 @@ def _entry(prediction: Prediction, recipe: Recipe, gpus: int) -> dict[str, Any]:
     return entry | (asdict(timing) if timing else {})
 
 
-def _show(result: dict[str, Any], recipe: Recipe, cluster: Cluster) -> None:
+def _show(result: dict[str, Any], recipe: Recipe, cluster: Cluster, load: RlLoad | None) -> None:
     size, data, network, entries = result["parameters"], recipe.data, cluster.network, result["layouts"]
     print(
         f"{result['recipe']}: {size['total']:,} parameters ({size['active']:,} active), "
@@ -215,6 +223,8 @@ def _show(result: dict[str, Any], recipe: Recipe, cluster: Cluster) -> None:
         [str(rank), *(f"{n / GIB:,.2f}" for n in s.values())] for rank, s in enumerate(shown["stage_bytes"])
     ]
     print_table(("rank", *shown["stage_bytes"][0]), stages)
+    if load:
+        show_phases(shown["rl"], load, data.seq_len)
     if (cache := shown["cache"]) and cache["tokens"]:
         print(
             f"For generation, each copy of the model has room for {cache['tokens']:,} tokens of cache, or "
@@ -256,7 +266,8 @@ def _name(entry: dict[str, Any]) -> str:
 def _policy(entry: dict[str, Any]) -> str:
     memory = entry["memory"]
     words = [f"{name}={','.join(memory[name])}" for name in ("recompute", "fp8", "offload") if memory[name]]
-    words += [name for name in ("offload_grads", "offload_optimizer", "offload_to_stages") if memory[name]]
+    switches = "offload_grads", "offload_optimizer", "offload_to_stages", "offload_for_generation"
+    words += [name for name in (*switches, "offload_teachers") if memory[name]]
     words += [f"offload_window={memory['offload_window']}"] * (
         memory["offload_window"] != MemoryConfig.offload_window
     )
@@ -301,7 +312,8 @@ def rehearse(argv: Sequence[str]) -> None:
     recipe, options = parse("rehearse", RehearseOptions, argv)
     cluster, _ = _as_measured(Cluster(load_gpu(options.gpu), options.network), options.network_file, argv)
     gpus, rank = options.gpus, options.rank
-    recipe = rehearsal.shortened(with_initial_weights(recipe)[0], gpus, rank, options.micro_batches)
+    recipe = without_rollouts(with_initial_weights(recipe)[0])[0]
+    recipe = rehearsal.shortened(recipe, gpus, rank, options.micro_batches)
     _check_nodes(recipe.layout, gpus, cluster.network)
     peak, seconds = Planner(recipe, gpus, cluster, options.images).of_rank(rank, wire=options.wire)
     count = micro_batches(recipe.data, recipe.layout, gpus)

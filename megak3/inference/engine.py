@@ -23,6 +23,7 @@ from megak3.kernels.backend import report_slow_path
 from megak3.model import Model
 
 GPU_SHARE = 0.7  # of the free memory, for a cache of no stated size; passes and logits need the rest
+PIECE = 8192  # tokens
 CPU_BYTES = 2**30
 HOST_SHARE = 0.25  # of the memory, at most, for a cache on the CPU whose need is known
 
@@ -79,7 +80,7 @@ class Engine:
         max_length: int | None = None,
         draft: int = 0,
         block: int = 512,
-        piece: int = 8192,
+        piece: int = PIECE,
         batch: int = 256,
         eager_prefill: bool = False,
         graphs: bool = True,

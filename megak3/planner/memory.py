@@ -56,6 +56,8 @@ def standing(setting: Setting) -> Footprint:
     if tower := setting.units.tower:
         kinds["vision"], offloaded = tower.standing(setting)
         host = host + offloaded
+    if rl := setting.units.rl:
+        kinds, host = kinds | rl.on_gpu(setting), sum(rl.host(setting).values(), host)
     vision, parking = bool(setting.units.tower), setting.memory.offload_to_stages
     nccl = nccl_bytes(setting.mesh, setting.cluster.network.node_gpus, vision=vision, parking=parking)
     return Footprint(kinds, host, nccl)

@@ -15,6 +15,7 @@ from megak3.parallel import Layout
 from megak3.planner.hardware import Cluster
 from megak3.planner.images import USUAL_IMAGES, ImageLoad
 from megak3.planner.memory import Footprint, footprint
+from megak3.planner.rl import Phases, RlLoad, phases
 from megak3.planner.setting import Setting
 from megak3.planner.standin import alone
 from megak3.planner.timing import Schedule
@@ -52,6 +53,7 @@ class Prediction:
     problem: str | None
     """Why it does not fit."""
     timing: Timing | None
+    rl: Phases | None = None
 
     def merit(self) -> tuple[bool, float]:
         """Sorts the fastest first, and then those that do not fit, the smallest first."""
@@ -64,13 +66,18 @@ class Planner:
     """Predicts one recipe on one cluster, under any layout and memory policy."""
 
     def __init__(
-        self, recipe: Recipe, world_size: int, cluster: Cluster, images: ImageLoad = USUAL_IMAGES
+        self,
+        recipe: Recipe,
+        world_size: int,
+        cluster: Cluster,
+        images: ImageLoad = USUAL_IMAGES,
+        rl: RlLoad | None = None,
     ) -> None:
         self.given = recipe.layout
         layout = replace(recipe.layout, node_size=recipe.layout.node_size or cluster.network.node_gpus)
         recipe = replace(recipe, layout=layout)
         self.recipe, self.world_size, self.cluster = alone(recipe, images), world_size, cluster
-        self.units = Units(self.recipe, cluster, images)
+        self.units = Units(self.recipe, cluster, images, rl)
 
     def refusal(self, layout: Layout) -> str | None:
         """Why the engine would refuse this layout."""
@@ -94,12 +101,12 @@ class Planner:
         memory.check(self.units.model, layout.pp)
         setting = self.setting(layout, memory)
         if rank is None:
-            if problem := (needed := footprint(setting)).problem(self.cluster):
-                return Prediction(layout, memory, needed, problem, None)
+            if (needed := footprint(setting)).problem(self.cluster):
+                return self._judged(setting, needed, None)
             rank = setting.mesh.pp.ranks[needed.kinds["weights"].argmax()]
         update, traffic = self._trace_update(setting, rank)
         needed, timing = footprint(setting, update.peak), self._timing(setting, update, rank, traffic)
-        return Prediction(layout, memory, needed, needed.problem(self.cluster), timing)
+        return self._judged(setting, needed, timing)
 
     def of_rank(self, rank: int, *, wire: bool = False) -> tuple[float, float]:
         """Under the recipe's layout: a rank's peak bytes, and its compute or, with `wire`, busy seconds."""
@@ -108,6 +115,11 @@ class Planner:
         return float(prediction.footprint.peak[stage]), (
             timing.busy_seconds if wire else timing.compute_seconds
         )[stage]
+
+    def _judged(self, setting: Setting, needed: Footprint, timing: Timing | None) -> Prediction:
+        rl = phases(self.units.rl, setting, needed) if self.units.rl else None
+        problem = needed.problem(self.cluster) or (rl.problem if rl else None)
+        return Prediction(setting.layout, setting.memory, needed, problem, timing, rl)
 
     def _timing(self, setting: Setting, update: Reading, rank: int, traffic: Counter[str]) -> Timing:
         schedule, data = Schedule(setting), self.recipe.data

@@ -29,6 +29,7 @@ STATES: tuple[tuple[Literal[1, 2], bool, bool], ...] = (
     (1, False, True),
     (2, True, True),
 )
+KEPT = ("vision_patches", "offload_for_generation", "offload_dir", "offload_teachers")
 LEANEST = MemoryConfig(recompute=ALL, offload=ALL, offload_grads=True, offload_optimizer=True)
 
 
@@ -48,10 +49,9 @@ def search(planner: Planner, top: int, *, allow_fp8: bool = False) -> Found:
     kinds = tuple(
         dict.fromkeys(Choice.parse(word).kind for word in own.fp8)
     )  # its ranks suit one layout only
-    bases = [
-        MemoryConfig(fp8=fp8, vision_patches=own.vision_patches) for fp8 in (kinds, ALL)[: 1 + allow_fp8]
-    ]
-    leanest = [planner.setting(replace(variants[0], zero=2), LEANEST) for variants in legal]
+    kept = {name: getattr(own, name) for name in KEPT}
+    bases = [MemoryConfig(fp8=fp8, **kept) for fp8 in (kinds, ALL)[: 1 + allow_fp8]]
+    leanest = [planner.setting(replace(variants[0], zero=2), replace(LEANEST, **kept)) for variants in legal]
     hopeful = [
         (least_seconds(planner.setting(layout, bases[0])), place, layout)
         for place, variants in enumerate(legal)

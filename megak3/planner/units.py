@@ -25,6 +25,7 @@ from megak3.parallel.pipeline.stages import Stages
 from megak3.parallel.sharding import MOMENTS, sharding_of
 from megak3.planner.hardware import Cluster
 from megak3.planner.images import ImageLoad
+from megak3.planner.rl import RlLoad
 from megak3.planner.standin import RandomFeed, StandInMesh
 from megak3.planner.tape import Playback, Tape, play
 from megak3.planner.trace import Reading, Tracer
@@ -77,8 +78,8 @@ class Trace(NamedTuple):
 class Units:
     """Arrays have a row for each unit. Traces run on the shortest model that has every kind of unit."""
 
-    def __init__(self, recipe: Recipe, cluster: Cluster, images: ImageLoad) -> None:
-        self.recipe, self.cluster = recipe, cluster
+    def __init__(self, recipe: Recipe, cluster: Cluster, images: ImageLoad, rl: RlLoad | None = None) -> None:
+        self.recipe, self.cluster, self.rl = recipe, cluster, rl
         self.model = skeleton(recipe)
         self.tower = Tower(self.model, images) if self.model.vision else None
         kinds = _kinds(self.model)

@@ -74,7 +74,9 @@ class Rollouts:
 
     def __init__(self, task: Task, domains: Sequence[str], recipe: Recipe, model: Model) -> None:
         self.task, self.domains, self.recipe, self.model, self.mesh = task, domains, recipe, model, model.mesh
-        self.per_step = _groups_per_step(task, recipe)
+        if task.missing:
+            raise ConfigError(f"the task's prompts come from {task.missing}, which does not exist")
+        self.per_step = groups_per_step(task, recipe)
         check_generation(model, task.draft)
         stored = recipe.tokenizer_dir or (recipe.init_from and open_weights(recipe.init_from).tokenizer_dir)
         if not (spec := task.tokenizer or stored):
@@ -313,7 +315,7 @@ def _route_shape(model: Model) -> tuple[int, int] | None:
     return model.routes_shape() if len(counts) == 1 else None
 
 
-def _groups_per_step(task: Task, recipe: Recipe) -> int:
+def groups_per_step(task: Task, recipe: Recipe) -> int:
     count, rest = divmod(recipe.data.global_batch, task.samples)
     if rest:
         raise ConfigError(

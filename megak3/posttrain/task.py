@@ -158,6 +158,8 @@ class Task:
     """The run keeps the episodes of every so many steps, and of each validation. 0 is none at all."""
     rollouts_kept: int | None = None
     """Only the newest so many of those steps stay, and as many validations. None is all."""
+    missing: Path | None = None
+    """`prompts` only stand in for those of this absent file. That is enough to plan, but not to train."""
 
     def __post_init__(self) -> None:
         if not self.prompts:
