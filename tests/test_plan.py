@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -130,6 +131,24 @@ def test_fp8_and_qat_are_planned_as_a_whole_step_runs_them(precision):
         assert (flops(whole, kind) > flops(before, "experts")) == (precision == kind)
 
 
+@pytest.mark.parametrize("scaling", ["tensor", "block"])
+def test_another_gpu_is_planned_with_the_kernels_that_it_would_run(scaling):
+    plain = shortened(
+        replace(SHORT_3B, model=replace(SHORT_3B.model, num_layers=2), layout=Layout(ep=2)), 2, 0, 1
+    )
+    recipe = replace(plain, fp8=True, fp8_scaling=scaling)
+    other = replace(H100, gpu=replace(H100.gpu, architecture=load_gpu("b200").architecture))
+    hopper, portable = (sum(dry_run(recipe, 2, 0, x).work.values(), Counter()) for x in (H100, other))
+    assert hopper["newton_schulz"] and hopper["fp8"] + hopper["block_fp8"]
+    assert not portable["newton_schulz"] + portable["fp8"] + portable["block_fp8"]
+    assert portable["kda"] > 2 * hopper["kda"]
+    weights = [
+        standing(Planner(each, 2, cluster).setting(each.layout, each.memory)).kinds["weights"][0]
+        for each, cluster in [(plain, H100), (recipe, other), (recipe, H100)]
+    ]
+    assert weights[0] == weights[1] < weights[2]  # it makes no FP8 copies
+
+
 def test_traced_matmuls_are_the_models_flops():
     recipe = shortened(replace(SHORT_3B, memory=MemoryConfig(rebuild=False)), 1, 0, 1)
     tracer, model, tokens = dry_run(recipe, 1, 0, H100), recipe.build_model(Mesh()), 2 * 8192
@@ -164,6 +183,7 @@ class Attention(Layer):
         return linear(mla_attention(q, kv, x[:, :0], batch.packing)[0].flatten(1), self.out)
 """
 ITS_RECIPE = """
+from collections import Counter
 from dataclasses import replace
 
 from megak3.model import Block, k3_block
@@ -347,6 +367,7 @@ def test_gpu_files_are_read_back_or_explained(tmp_path):
     for broken, message in [
         (text[:50], "not a file like"),
         (text.replace('"matmul"', '"mm"'), "matmul must be"),
+        (text.replace('"sm100"', '"blackwell"'), "architecture must be"),
     ]:
         path.write_text(broken)
         with pytest.raises(ConfigError, match=message):

@@ -21,6 +21,7 @@ class DataSheet(NamedTuple):
     memory_tb_s: float = 0
     nvlink_gb_s: float = 0
     """In one direction."""
+    architecture: str = "sm90"
 
 
 # The first name found in the GPU's own name counts.
@@ -30,8 +31,8 @@ DATA_SHEETS = {
     "H100": DataSheet(989, 79.1, 3.35, 450),
     "H200": DataSheet(989, 139.8, 4.8, 450),
     "H800": DataSheet(989),
-    "B200": DataSheet(2250, 178.3, 8.0, 900),
-    "A100": DataSheet(312),
+    "B200": DataSheet(2250, 178.3, 8.0, 900, "sm100"),
+    "A100": DataSheet(312, architecture="sm80"),
 }
 
 THROTTLES = {

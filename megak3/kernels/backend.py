@@ -69,7 +69,22 @@ class Chip(NamedTuple):
 def chip(device: torch.device) -> Chip:
     """All that the ops ask about a device. Cost functions divide their work as on an H100."""
     real = _real_chip(device)
-    return Chip("sm89", real.processors, LEAST_SHARED) if forced_backend() == "portable" else real
+    if forced_backend() == "portable":
+        return Chip("sm89", real.processors, LEAST_SHARED)
+    return real._replace(architecture=_PLANNED.get()) if real.architecture == "meta" else real
+
+
+_PLANNED: ContextVar[str] = ContextVar("planned", default="sm90")
+
+
+@contextmanager
+def planning_for(architecture: str) -> Iterator[None]:
+    """Ops on the meta device cost what they would on such a GPU. Outside of this, that is Hopper."""
+    token = _PLANNED.set(architecture)
+    try:
+        yield
+    finally:
+        _PLANNED.reset(token)
 
 
 @functools.cache

@@ -34,7 +34,7 @@ def round_weight(matrices: Tensor) -> Tensor:
 def round_columns(x: Tensor, ends: Tensor | None = None) -> Tensor:
     """An operand of a weight's gradient. Blocks start anew with each group of rows."""
     out = round_rows(x)
-    for start, end in pairwise([0, *([len(x)] if ends is None else ends.tolist())]):
+    for start, end in pairwise([0, *([len(x)] if ends is None or x.is_meta else ends.tolist())]):
         out[start:end] = round_rows(out[start:end].T).T
     return out
 

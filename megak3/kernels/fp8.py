@@ -62,7 +62,7 @@ class BlockFp8(Fp8):
         # An expert's gate and up rows must not share a block, and its GEMMs write whole blocks.
         reason = why_not_gemm(weight, blockwise.BLOCK if weight.ndim == 3 else 64)
         reason = reason and f"{reason}; plain torch rounds the operands, which is slower than no FP8"
-        return choose("block-scaled FP8", weight, sm90=reason) != "reference"
+        return choose("block-scaled FP8", weight, sm90=reason) != "reference" and not reason
 
     def scaled(self, weight: Tensor, *, transposed: bool = False) -> Scaled:
         copies = self.copies if format_of(weight) is self else {}

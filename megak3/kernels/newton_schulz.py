@@ -33,11 +33,12 @@ def newton_schulz(x: Tensor, *, scale: float = 1.0) -> Tensor:
     if x.ndim != 3:
         raise ValueError(f"x has shape {tuple(x.shape)}; expected [matrices, rows, columns]")
     x = x.contiguous()
-    match choose("newton_schulz", x, sm90=why_not_gemm(x, multiple=8)) if x.numel() else "reference":
+    reason = why_not_gemm(x, multiple=8)
+    match choose("newton_schulz", x, sm90=reason) if x.numel() else "reference":
         case "reference":
             return newton_schulz_reference(x, scale)
         case "meta":
-            return _cost(x)
+            return newton_schulz_reference(x, scale) if reason else _cost(x)
     from megak3.kernels._cuda.newton_schulz import orthogonalise
 
     return orthogonalise(x, scale, COEFFICIENTS, RUNS, SMALLEST_NORM)

@@ -13,6 +13,7 @@ from megak3.engine.recipe import Recipe
 from megak3.engine.stopwatch import own_seconds
 from megak3.engine.trainer import Trainer
 from megak3.errors import ConfigError
+from megak3.kernels.backend import chip
 from megak3.model import K3_3B, K3_SLICE
 from megak3.parallel import Layout
 from megak3.planner.hardware import GIB, WORK, Cluster, Gpu, load_gpu
@@ -57,6 +58,7 @@ def calibrate(peak_tflops: float | None = None, nvlink_gb_s: float = 450.0) -> G
             "calibrating needs a CUDA GPU, and torch finds none; `plan --gpu h100` needs no GPU"
         )
     properties, start = torch.cuda.get_device_properties(0), load_gpu("h100")
+    start = replace(start, architecture=chip(torch.device("cuda", 0)).architecture)
     peak = peak_tflops or rated_tflops(properties.name)
     if peak is None:
         raise ConfigError(f"the peak bf16 rate of {properties.name} is not known; give it with --peak-tflops")
@@ -75,7 +77,8 @@ def calibrate(peak_tflops: float | None = None, nvlink_gb_s: float = 450.0) -> G
 
     source = f"`megak3 calibrate` on {properties.name}, torch {torch.__version__}"
     rates = {kind: float(f"{rate:.4g}") for kind, rate in rates.items()}
-    gpu = Gpu(properties.name, source, round(properties.total_memory / GIB, 1), peak, nvlink_gb_s, rates)
+    memory = round(properties.total_memory / GIB, 1)
+    gpu = Gpu(properties.name, source, memory, peak, nvlink_gb_s, rates, start.architecture)
     error = sum(abs(gpu.seconds(work) - seconds) for work, seconds in samples) / sum(s for _, s in samples)
     logger.info("The rates explain these runs' spans to within %.1f%%", 100 * error)
     return gpu

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -45,6 +46,8 @@ class Gpu:
     nvlink_gb_s: float
     rates: Mapping[str, float]
     """Per second: each kind of WORK, and `host_launches`, the rate at which Python issues kernels."""
+    architecture: str = "sm90"
+    """Its compute capability, which decides the kernels that a plan counts."""
 
     def seconds(self, work: Mapping[str, float]) -> float:
         return sum(amount / self.rates[kind] for kind, amount in work.items())
@@ -60,10 +63,11 @@ def load_gpu(name: str) -> Gpu:
     h100 = _parse(resources.files("megak3.planner").joinpath("h100.json").read_bytes())
     if name.lower() == "h100":
         return h100
-    (peak, memory, bandwidth, nvlink), known = PLANNABLE[name.lower()], PLANNABLE["h100"]
+    (peak, memory, bandwidth, nvlink, architecture), known = PLANNABLE[name.lower()], PLANNABLE["h100"]
     scales = dict.fromkeys(FLOPS, peak / known.tflops) | {"bytes": bandwidth / known.memory_tb_s}
     rates = {kind: rate * scales.get(kind, 1) for kind, rate in h100.rates.items()}
-    return Gpu(name.upper(), "the H100's rates, scaled by the data sheets", memory, peak, nvlink, rates)
+    source = "the H100's rates, scaled by the data sheets"
+    return Gpu(name.upper(), source, memory, peak, nvlink, rates, architecture)
 
 
 def _read(path: Path) -> Gpu:
@@ -89,6 +93,8 @@ def _parse(text: bytes, h100: Mapping[str, float] | None = None) -> Gpu:
     for name in ("memory_gib", "peak_tflops", "nvlink_gb_s", *WORK, "host_launches"):
         if not isinstance(numbers.get(name), int | float) or not 0 < numbers[name] < math.inf:
             raise ValueError(f"{name} must be a positive number, not {numbers.get(name)!r}")
+    if not re.fullmatch(r"sm\d+", str(gpu.architecture)):
+        raise ValueError(f"architecture must be like sm80 or sm100, not {gpu.architecture!r}")
     return replace(gpu, rates=rates)
 
 

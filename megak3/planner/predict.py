@@ -169,7 +169,7 @@ class Planner:
                 trainer.zero.clear_grads()
                 trainer.optimizer.step(1, self.recipe.optimizer.lr)
             with tracer.reading() as quantising:
-                fp8_copies(trainer.model)
+                fp8_copies(trainer.model, self.cluster.gpu)
             update.compute += quantising.compute
 
         each = self.units.sent(layout, setting.policies, trainer.model.stages.units_on(mesh.pp.index))

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megak3.kernels.backend import Ledger, reporting_to
+from megak3.kernels.backend import Ledger, planning_for, reporting_to
 from megak3.parallel import Layout
 from megak3.parallel.group import Meter, Pending
 from megak3.planner.hardware import Cluster
@@ -81,7 +81,7 @@ class Tracer(Meter, Ledger):
         self._sizes, self.live, collecting = {}, 0, gc.isenabled()
         gc.disable()
         try:
-            with reporting_to(self), self._mode:
+            with reporting_to(self), planning_for(self.cluster.gpu.architecture), self._mode:
                 yield
         finally:
             if collecting:

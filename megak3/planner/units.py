@@ -15,7 +15,7 @@ from megak3.engine.policy import EXEMPT, LISTS, MemoryConfig, Policy
 from megak3.engine.recipe import Recipe
 from megak3.engine.worker import TrainingWorker
 from megak3.kernels.attn_res import accumulate_grad_in_place
-from megak3.kernels.backend import wide
+from megak3.kernels.backend import planning_for, wide
 from megak3.kernels.weight import format_of
 from megak3.layers.base import Unit
 from megak3.model import Model
@@ -23,7 +23,7 @@ from megak3.parallel import Layout, Mesh
 from megak3.parallel.pipeline.actions import Action
 from megak3.parallel.pipeline.stages import Stages
 from megak3.parallel.sharding import MOMENTS, sharding_of
-from megak3.planner.hardware import Cluster
+from megak3.planner.hardware import Cluster, Gpu
 from megak3.planner.images import ImageLoad
 from megak3.planner.rl import RlLoad
 from megak3.planner.standin import RandomFeed, StandInMesh
@@ -144,7 +144,7 @@ class Units:
         mesh = self._tracer.mesh(layout, math.lcm(tp * cp, ep))
         recipe = replace(self._short, layout=layout, memory=MemoryConfig())
         bench = Backprop(recipe, recipe.build_model(mesh))
-        fp8_copies(bench.model)
+        fp8_copies(bench.model, self.cluster.gpu)
         return bench
 
     def _state(self, layout: Layout, world_size: int) -> ModelState:
@@ -176,7 +176,7 @@ class Units:
                     grad * link(name),
                     size * link(name),
                 )
-            row[0] += sum(copy.nbytes for copy in fp8_copies(model.units[unit]))
+            row[0] += sum(copy.nbytes for copy in fp8_copies(model.units[unit], self.cluster.gpu))
         return ModelState(*rows[self._rows].T)
 
     def _costs(self, layout: Layout, policy: Policy) -> Costs:
@@ -221,9 +221,10 @@ def skeleton(recipe: Recipe) -> Model:
     return recipe.build_model(Mesh(Layout(ep=experts), experts))
 
 
-def fp8_copies(module: torch.nn.Module) -> list[torch.Tensor]:
+def fp8_copies(module: torch.nn.Module, gpu: Gpu) -> list[torch.Tensor]:
     """Makes what a step's first micro-batch makes of the weights, and the others reuse."""
-    weights = [weight for weight in module.parameters() if format_of(weight).is_scaled(weight)]
+    with planning_for(gpu.architecture):
+        weights = [weight for weight in module.parameters() if format_of(weight).is_scaled(weight)]
     return [format_of(w).scaled(w, transposed=each).values for w in weights for each in (False, True)]
 
 

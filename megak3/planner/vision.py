@@ -13,7 +13,7 @@ from megak3.engine.backprop import Backprop
 from megak3.engine.standin import RandomFeed
 from megak3.engine.vision import send_grads_to
 from megak3.engine.vision_plan import loads, width
-from megak3.kernels.backend import wide
+from megak3.kernels.backend import planning_for, wide
 from megak3.kernels.weight import format_of
 from megak3.layers.image import CELL, Window
 from megak3.layers.vision import VisionTower
@@ -82,7 +82,8 @@ class Tower:
             for parameter in cast(VisionTower, _bench(setting).model.vision).parameters():
                 rule = sharding_of(parameter).rule
                 grad = parameter.numel() * wide(parameter.dtype).itemsize * (rule in MOMENTS)
-                copies = 2 * parameter.numel() * format_of(parameter).is_scaled(parameter)  # in FP8
+                with planning_for(setting.cluster.gpu.architecture):
+                    copies = 2 * parameter.numel() * format_of(parameter).is_scaled(parameter)  # in FP8
                 rows.append((parameter.nbytes + copies, grad, grad * (1 + len(MOMENTS.get(rule, ())))))
             self._state = State(*np.sum(rows, axis=0, dtype=float))
         return self._state

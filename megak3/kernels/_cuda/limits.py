@@ -11,7 +11,7 @@ from megak3.kernels.backend import chip
 
 def why_not_gemm(weight: Tensor, multiple: int = 64) -> str | None:
     """The reason why the GEMMs of this matrix, or stack of matrices, need another path."""
-    if not weight.is_meta and (reason := why_not_hopper(chip(weight.device).architecture)):
+    if reason := why_not_hopper(weight.device):
         return reason
     if weight.dtype != torch.bfloat16:
         return f"its fastest kernels take bfloat16, not {weight.dtype}"
@@ -22,10 +22,14 @@ def why_not_gemm(weight: Tensor, multiple: int = 64) -> str | None:
     return None
 
 
-@functools.cache
-def why_not_hopper(architecture: str) -> str | None:
-    if architecture != "sm90":
+def why_not_hopper(device: torch.device) -> str | None:
+    if chip(device).architecture != "sm90":
         return "its fastest kernels need a Hopper GPU"
-    if not (find_spec("cuda") and find_spec("cuda.bindings")):
+    if not (_has_bindings() or device.type == "meta"):
         return "its fastest kernels need the package cuda-bindings"
     return None
+
+
+@functools.cache
+def _has_bindings() -> bool:
+    return bool(find_spec("cuda") and find_spec("cuda.bindings"))

@@ -104,10 +104,9 @@ def kda(
 def _path(q: Tensor, beta: Tensor, lower_bound: float | None) -> Path:
     if not is_bounded(lower_bound):
         return ANY_DECAY
-    architecture = chip(q.device).architecture
-    if architecture not in ("sm90", "meta"):
+    if chip(q.device).architecture != "sm90":
         return PORTABLE
-    reason = None if q.is_meta else why_not_hopper(architecture)
+    reason = why_not_hopper(q.device)
     if q.shape[-1] != 128 or beta.dtype != torch.bfloat16:
         reason = "its fastest kernels need a head width of 128, and beta in bfloat16"
     if reason and not q.is_meta:
