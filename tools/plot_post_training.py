@@ -36,6 +36,8 @@ PICTURES = {
 def curve(run: Path, metric: str) -> tuple[list[int], list[float]]:
     lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     known = [line for line in lines if f"valid_{metric}" in line]
+    if (before := run.with_name(f"{run.name}-before")).is_dir():  # at rate zero
+        known.insert(0, {"step": 0, f"valid_{metric}": curve(before, metric)[1][-1]})
     return [line["step"] for line in known], [line[f"valid_{metric}"] for line in known]
 
 
@@ -48,7 +50,8 @@ def main() -> None:
     for name in args.pictures:
         panels = PICTURES[name]
         figure = Figure(figsize=(3.7 * len(panels), 3.2), layout="constrained")
-        for axes, (title, quantity, curves) in zip(figure.subplots(1, len(panels)), panels, strict=True):
+        row = figure.subplots(1, len(panels), squeeze=False)[0]
+        for axes, (title, quantity, curves) in zip(row, panels, strict=True):
             for index, (label, run, metric) in enumerate(curves):
                 axes.plot(*curve(args.runs / run, metric), ".-", color=f"C{index}", label=label)
                 if run == "digits-student":

@@ -130,9 +130,7 @@ class Rollouts:
         # With no reward to tell episodes apart, the optimizer would scale rounding noise up to a whole step.
         self.idle = not (sums["signal"] or self._taught) and type(self.recipe.objective) is PolicyGradient
         if self.idle and not self._told_idle and mesh.rank == 0:
-            logger.warning(
-                "Step %d changes no weight, nor will any like it: no prompt's rewards differ", step
-            )
+            logger.warning("Step %d is the first to change no weight, since no prompt's rewards differ", step)
             self._told_idle = True
         waiting = sums.get("waiting", 0) / mesh.dp.size
         self._metrics = shares(sums) | {name: x for name, x in sums.items() if name.startswith("judge_")}
@@ -140,7 +138,7 @@ class Rollouts:
             "seconds_generating": time.perf_counter() - began - waiting,
             "seconds_waiting": waiting,
         }
-        if waiting > max(1, self._metrics["seconds_generating"] / 4) and self.task.workers is None:
+        if sums.get("queued", 0) > mesh.dp.size and waiting > self._metrics["seconds_generating"] / 4:
             report_slow_path(
                 "RL", "it waits for tools or rewards; the task's `workers` runs more of them at once"
             )
@@ -252,8 +250,9 @@ class Rollouts:
         before, folder = Counter(counts), (self._root(), paused.folder_of(self.batch))
         sampler = Sampler(self.task, engine, self._threads(), groups, self.stop, folder, scored)
         sampler.run(wanted)
+        queued = sampler.counts["queued"] + self._threads().take_queued()
         grown = {f"judge_{name}": count - before[name] for name, count in counts.items()}
-        return from_first([{**sampler.counts, **grown}], self.mesh)[0]
+        return from_first([{**sampler.counts, **grown, "queued": queued}], self.mesh)[0]
 
     def _threads(self) -> Workers:
         self._workers = self._workers or Workers(self.task.workers or WORKERS)

@@ -9,7 +9,7 @@ come before the pause.
 import math
 import queue
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Collection, Coroutine, Sequence
 from pathlib import Path
 from typing import Any
@@ -55,8 +55,8 @@ class Sampler:
         self.task, self.engine, self.workers, self.stop = task, engine, workers, frozenset(stop)
         self.mesh, self.groups, self.folder, self.scored = engine.model.mesh, groups, folder, scored
         self.own = range(self.mesh.dp.index, len(groups), self.mesh.dp.size)
-        self.counts: Counter[str] = Counter()
-        """Tokens `given` to the engine, the `cache_hits` among them, and seconds `waiting`."""
+        self.counts: defaultdict[str, float] = defaultdict(float)
+        """Tokens `given` to the engine and their `cache_hits`; seconds `waiting`, and of rewards `queued`."""
         self._episodes = {(g, n): x for g in self.own for n, x in enumerate(groups[g].episodes)}
         self._requests: dict[int, Key] = {}
         self._fresh: set[int] = set()  # requests with no output yet
@@ -131,13 +131,14 @@ class Sampler:
         began, events = time.perf_counter(), []
         if idle and self._pause < math.inf and self._here:
             events = [(key, self._run_here(key)) for key in sorted(self._here)]
+            self.counts["queued"] += (time.perf_counter() - began) * (not self.task.group_reward)
         try:
             events.append(self._events.get(idle and not events and self._waits(), NAP))
             while True:
                 events.append(self._events.get_nowait())
         except queue.Empty:
             events = from_first(events, self.mesh)
-        self.counts["waiting"] += (time.perf_counter() - began) * idle  # type: ignore[assignment]
+        self.counts["waiting"] += (time.perf_counter() - began) * idle
         for (g, n), event in events:
             self._pending.remove((g, n))
             if n == _GROUP:

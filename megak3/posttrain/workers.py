@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import threading
+import time
 import traceback
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -25,6 +26,7 @@ class Workers:
 
     def __init__(self, size: int) -> None:
         self._loop, self._room = asyncio.new_event_loop(), asyncio.Semaphore(size)
+        self._queued = 0.0
         threading.Thread(target=self._run, name="rollouts", daemon=True).start()
 
     def start(self, job: Coroutine[Any, Any, T]) -> Future[T]:
@@ -32,7 +34,9 @@ class Workers:
 
     async def call(self, name: str, timeout: float, function: Callable[..., Any], *args: Any) -> Any:
         """Raises ToolError as it came, and Failure for all else."""
+        asked = time.perf_counter()
         async with self._room:
+            self._queued = max(self._queued, time.perf_counter() - asked)
             task = asyncio.ensure_future(outcome_of(function, args))
             try:
                 if not (await asyncio.wait([task], timeout=timeout))[0]:
@@ -44,6 +48,11 @@ class Workers:
         if error:
             raise error if isinstance(error, ToolError) else failure(name, error)
         return result
+
+    def take_queued(self) -> float:
+        """The longest that a call has waited for its turn, since this was last asked."""
+        longest, self._queued = self._queued, 0.0
+        return longest
 
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)
