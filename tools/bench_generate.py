@@ -2,7 +2,8 @@
 
 python tools/bench_generate.py [--model K3_3B] [--only decode prefill draft turn] [--rounds 2]
 
-Each figure is the wall time of `Engine.step`, the host's work included. The first round also compiles.
+Each figure is the wall time of `Engine.step`, and for a prefill of `submit` too, with the host's work.
+The first round also compiles.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import statistics
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -20,7 +22,7 @@ from megak3.parallel import Mesh
 from megak3.parallel.init import initialize
 from megak3.parallel.sharding import materialize, pieces_of
 
-CONTEXT, STEPS = 512, 24
+CONTEXT, STEPS, DRAFT_BATCH = 512, 24, 16
 CACHE_BYTES = 10 * 2**30
 
 
@@ -36,29 +38,37 @@ def timed(engine: Engine) -> float:
 
 
 def first_tokens(engine: Engine, texts: Sequence[Sequence[int]]) -> float:
+    started = time.perf_counter()
     for text in texts:
         engine.submit(Request(text, 1))
-    seconds = 0.0
     while engine.busy:
-        seconds += timed(engine)
-    return seconds
+        engine.step()
+    return time.perf_counter() - started
 
 
-def engine_of(model: Model, draft: int = 0, graphs: bool = True) -> Engine:
-    return Engine(model, cache_bytes=CACHE_BYTES, draft=draft, graphs=graphs, eager_prefill=True)
+def engine_of(model: Model, **settings: Any) -> Engine:
+    return Engine(model, cache_bytes=CACHE_BYTES, max_length=65536, eager_prefill=True, **settings)
 
 
-def pass_time(model: Model, batch: int, draft: int = 0, graphs: bool = True) -> float:
-    engine = engine_of(model, draft, graphs)
-    for text in prompts(model, batch, CONTEXT):
+def pass_time(engine: Engine, batch: int) -> float:
+    for text in prompts(engine.model, batch, CONTEXT):
         engine.submit(Request(text, CONTEXT, seed=text[0]))
-    return statistics.median([timed(engine) for _ in range(STEPS if graphs else 9)][4:])
+    return statistics.median([timed(engine) for _ in range(STEPS if engine.runner.graphs else 9)][4:])
+
+
+def only_checking(engine: Engine) -> Engine:
+    """The draft model does not run: the tokens on offer are fixed, as if drawn uniformly."""
+    shape, size, runner = (DRAFT_BATCH, engine.runner.draft), engine.vocabulary, engine.runner
+    offered = torch.randint(size, shape, device=runner.device)
+    chances = torch.full((*shape, size), 1 / size, device=runner.device)
+    runner.offer, runner.drafter.follow = lambda *_: (offered, chances), lambda *_: None
+    return engine
 
 
 def decode(model: Model) -> Iterator[str]:
     for batch in (1, 16, 256):
-        yield f"a token at batch {batch}: {pass_time(model, batch) * 1e3:.2f} ms"
-    yield f"a token at batch 1, without graphs: {pass_time(model, 1, graphs=False) * 1e3:.2f} ms"
+        yield f"a token at batch {batch}: {pass_time(engine_of(model), batch) * 1e3:.2f} ms"
+    yield f"a token at batch 1, without graphs: {pass_time(engine_of(model, graphs=False), 1) * 1e3:.2f} ms"
 
 
 def prefill(model: Model) -> Iterator[str]:
@@ -67,13 +77,16 @@ def prefill(model: Model) -> Iterator[str]:
 
 
 def draft(model: Model) -> Iterator[str]:
-    yield f"drafting 7 tokens and checking 8, at batch 16: {pass_time(model, 16, 7) * 1e3:.2f} ms"
+    checking = pass_time(only_checking(engine_of(model, draft=8)), DRAFT_BATCH)
+    yield f"checking 8 draft tokens, at batch {DRAFT_BATCH}: {checking * 1e3:.2f} ms"
+    yield f"drafting them too: {pass_time(engine_of(model, draft=8), DRAFT_BATCH) * 1e3:.2f} ms"
 
 
 def turn(model: Model) -> Iterator[str]:
-    engine, (text,) = engine_of(model), prompts(model, 1, 32768 + 256)
-    whole, more = first_tokens(engine, [text[:32768]]), first_tokens(engine, [text])
-    yield f"32,768 tokens: {whole * 1e3:.0f} ms; a next turn of 256: {more * 1e3:.0f} ms"
+    engine = engine_of(model)
+    for text in prompts(model, 3, 32768 + 256):  # the first two warm it up
+        whole, more = first_tokens(engine, [text[:32768]]), first_tokens(engine, [text])
+    yield f"32,768 tokens: {whole * 1e3:.0f} ms; a next turn of 256: {more * 1e3:.1f} ms"
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ from megak3.inference.graphs import Graphs, addresses
 from megak3.inference.pool import GRAIN, Geometry, Pool
 from megak3.inference.prefixes import PrefixCache, Text
 from megak3.inference.request import Output, Request
-from megak3.inference.runner import Runner, Sampled
+from megak3.inference.runner import Runner
 from megak3.inference.scheduler import Job, Piece, Scheduler
 from megak3.inference.stages import ModelCopy, geometry_of, largest, peers
 from megak3.kernels.backend import report_slow_path
@@ -214,10 +214,10 @@ class Engine:
             raise ConfigError("the engine has given its memory back; call wake() before step()")
         scheduler, runner, outputs = self.scheduler, self.runner, []
         for jobs in self._in_step(self._batches(scheduler.decoding())):
-            for job, sampled in zip(jobs, runner.decode(jobs), strict=True):
-                self.acceptance.drafted += runner.draft
-                self.acceptance.accepted += sampled.taken
-                outputs.append(self._record(job, sampled, decoded=True))
+            decoded, accepted = runner.decode(jobs)
+            self.acceptance.drafted += runner.draft * len(jobs)
+            self.acceptance.accepted += accepted
+            outputs += self._record(jobs, decoded, decoded=True)
         budget = self.piece
         while passes := self._in_step(self._passes(scheduler.pieces(budget))):
             for pieces in passes:
@@ -226,27 +226,25 @@ class Engine:
                     scheduler.advance(job, tokens)
                     self.prefilled += tokens
                     budget -= 0 if self._eager else tokens
-        for jobs in self._batches([job for job in scheduler.running.values() if job.cached == len(job.text)]):
-            outputs += [
-                self._record(*each, decoded=False) for each in zip(jobs, runner.begin(jobs), strict=True)
-            ]
+        for jobs in self._batches(
+            [job for job in scheduler.running.values() if job.cached == len(job.text.tokens)]
+        ):
+            outputs += self._record(jobs, runner.begin(jobs), decoded=False)
         return outputs
 
-    def _record(self, job: Job, sampled: Sampled, *, decoded: bool) -> Output:
-        output = Output(job.id, sampled.tokens, sampled.logprobs, sampled.top, cached_tokens=job.hit or 0)
-        job.extend(sampled.tokens)
-        if decoded:
-            self.scheduler.advance(job, len(sampled.tokens), len(sampled.tokens) if self.runner.draft else 0)
-        if sampled.tokens[-1] in job.request.stop_ids:
-            output.finish = "stop"
-        elif job.generated == job.request.max_tokens:
-            output.finish = "length"
-        if output.finish:
-            if (start := job.request.routes_from) is not None:
-                pages = job.slots[len(job.state) :]
-                output.routes = self.runner.copy.routes(self.cache.pool, pages, start, job.cached)
-            self.cancel(job.id)
-        return output
+    def _record(self, jobs: Sequence[Job], outputs: list[Output], *, decoded: bool) -> list[Output]:
+        advance, defers = self.scheduler.advance, bool(self.runner.draft)
+        for job, output in zip(jobs, outputs, strict=True):
+            job.extend(tokens := output.tokens)
+            if decoded:
+                advance(job, len(tokens), defers * len(tokens))
+            if (stopped := tokens[-1] in job.request.stop_ids) or job.generated == job.request.max_tokens:
+                output.finish = "stop" if stopped else "length"
+                if (start := job.request.routes_from) is not None:
+                    pages = job.slots[len(job.state) :]
+                    output.routes = self.runner.copy.routes(self.cache.pool, pages, start, job.cached)
+                self.cancel(job.id)
+        return outputs
 
     def _batches(self, jobs: Sequence[Job]) -> list[Sequence[Job]]:
         return [jobs[start : start + self.batch] for start in range(0, len(jobs), self.batch)]

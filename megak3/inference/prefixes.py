@@ -1,5 +1,6 @@
 """The prefix cache: who holds which page, on the device or on the host. It decides by counts alone."""
 
+from array import array
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -19,19 +20,18 @@ class Text:
     def __init__(self, tokens: Sequence[int], images: Iterable[Image], block: int, salt: str = "") -> None:
         root = blake2b(salt.encode(errors="surrogatepass"), digest_size=32, person=b"salt").digest()
         self.tokens, self.block, self._chain = list(map(int, tokens)), block, [root]
-        self._keys = list(self.tokens)
+        self._shown: list[tuple[int, np.ndarray]] = []
         for image in images:  # no token is negative, so no text can pass for an image
             cells, stream = image.shown.cells, shake_256(repr(tuple(image.shown.grid)).encode())
             stream.update(image.patches.contiguous().numpy().data)
             keys = np.frombuffer(stream.digest(8 * cells.stop), np.int64)[cells.start :] | -(2**63)
-            self._keys[image.start : image.start + len(cells)] = keys.tolist()
+            self._shown.append((image.start, keys))
 
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def extend(self, tokens: Sequence[int]) -> None:
-        self.tokens += tokens
-        self._keys += tokens
+    def ids(self, start: int, count: int) -> np.ndarray:
+        return np.frombuffer(array("q", self.tokens[start : start + count]), np.int64)  # twice NumPy's speed
 
     def digest(self, length: int) -> bytes:
         """Of the first `length` tokens."""
@@ -45,7 +45,10 @@ class Text:
         return range(length - length % self.block, 0, -self.block)
 
     def _hash(self, blocks: int, count: int) -> bytes:
-        keys = np.array(self._keys[blocks * self.block : blocks * self.block + count], np.int64)
+        keys = self.ids(first := blocks * self.block, count)
+        for start, shown in self._shown:
+            if (low := max(start, first)) < (high := min(start + len(shown), first + count)):
+                keys[low - first : high - first] = shown[low - start : high - start]
         return blake2b(self._chain[blocks] + keys.tobytes(), digest_size=32).digest()
 
 

@@ -35,9 +35,16 @@ class Job:
     """The prefix that its next one supersedes."""
     features: dict[int, Tensor] = field(default_factory=dict)
     """The visual tokens of an image that its last piece ended in, by the image's start."""
+    line: bytes = b""
+    """Its part of the next pass's table, if that was made in advance and its pages are still the same."""
+
+    def __post_init__(self) -> None:
+        x = self.request
+        self.needs = len(x.stop_ids), bool(x.top_p < 1 or x.top_k), bool(x.raw_logprobs), x.top_logprobs
+        """What it adds to a pass's shape."""
 
     def extend(self, tokens: Sequence[int]) -> None:
-        self.text.extend(tokens)
+        self.text.tokens += tokens
         self.generated += len(tokens)
 
     @property
@@ -66,13 +73,13 @@ class Scheduler:
 
     def decoding(self) -> list[Job]:
         """The jobs that take the next decoding pass, with pages for what it writes."""
-        ready, window = [], max(1, self.geometry.window)
-        for job in list(self.running.values()):
-            if job.generated and job.cached == job.goal:
-                if (more := self.geometry.token_pages(job.cached + window) - len(job.pages)) > 0:
-                    self._grow(job, more)
-                ready.append(job)
-        return [job for job in ready if job.id in self.running]
+        geometry, running = self.geometry, self.running
+        window, size = max(1, geometry.window), geometry.page_tokens
+        ready = [job for job in running.values() if job.generated and job.cached + 1 == len(job.text.tokens)]
+        for job in [job for job in ready if geometry.grows and job.cached + window > size * len(job.pages)]:
+            if job.id in running:
+                self._grow(job, geometry.token_pages(job.cached + window) - len(job.pages))
+        return [job for job in ready if job.id in running]
 
     def pieces(self, budget: int) -> list[Piece]:
         """Admit what fits, and give the next `budget` tokens to prefill. None crosses a job's stop."""
@@ -113,6 +120,7 @@ class Scheduler:
             self._publish(job, job.state)
         self.cache.release(job.pages + job.state)
         job.pages, job.state, job.features, job.cached, job.deferred = [], [], {}, 0, 0
+        job.line = b""
 
     def requeue(self, job: Job, *, keep: bool = True) -> None:
         self.retire(job, keep=keep)
@@ -125,7 +133,7 @@ class Scheduler:
             if youngest is job:
                 return
         job.pages += self.cache.allocate(pages)
-        job.slots += _slots(job.pages[-pages:])
+        job.slots, job.line = job.slots + _slots(job.pages[-pages:]), b""
 
     def _admit(self, budget: int) -> None:
         """A job whose text another is about to prefill waits for that, and lets later jobs pass."""
