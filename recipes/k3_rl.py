@@ -9,11 +9,11 @@ Each line of data/problems.jsonl has a `question`, its `answer`, a `budget` of t
 `domain`. The rates and sizes are examples.
 """
 
-import json
 from dataclasses import replace
 from pathlib import Path
 
 from megak3 import DataConfig, Layout, LoraConfig, MemoryConfig, OptimizerConfig, Recipe
+from megak3.environments import question_prompts
 from megak3.model import K3
 from megak3.posttrain import Prompt, Reply, Task, reinforcement
 
@@ -29,20 +29,8 @@ def reward(prompt: Prompt, reply: Reply) -> float:
 def task() -> Task:
     if not PROBLEMS.exists():
         return Task([Prompt("", domain=DOMAINS[0], effort="low")], reward, finish=0.75, missing=PROBLEMS)
-    with PROBLEMS.open(encoding="utf-8-sig") as lines:
-        problems = [json.loads(line) for line in lines if line.strip()]
-    prompts = [
-        Prompt(
-            [{"role": "user", "content": x["question"]}],
-            str(x["answer"]),
-            x.get("domain", ""),
-            effort,
-            x["budget"],
-        )
-        for x in problems
-        for effort in MULTIPLES
-    ]
-    held_out = len(MULTIPLES) * (len(problems) // 20)
+    prompts = question_prompts(PROBLEMS, MULTIPLES)
+    held_out = len(MULTIPLES) * (len(prompts) // len(MULTIPLES) // 20)
     return Task(prompts[held_out:], reward, prompts[:held_out], finish=0.75, multiples=MULTIPLES)
 
 

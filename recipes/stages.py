@@ -6,11 +6,10 @@ megak3 train recipes/stages.py:rl --init-from runs/stages-sft
 megak3 train recipes/stages.py:draft --init-from runs/stages-rl --data.train data/chats
 """
 
-import json
 from dataclasses import replace
-from pathlib import Path
 
 from megak3 import DataConfig, OptimizerConfig, Recipe
+from megak3.environments import question_prompts
 from megak3.model import K3_TINY
 from megak3.posttrain import DPO, Prompt, Reply, Task, dpo_training, draft_training, reinforcement
 
@@ -34,16 +33,8 @@ def reward(prompt: Prompt, reply: Reply) -> float:
 
 def rl() -> Recipe:
     """Each line of data/problems.jsonl has a `question`, its `answer`, and a `budget` of tokens."""
-    with Path("data/problems.jsonl").open(encoding="utf-8-sig") as lines:
-        problems = [json.loads(line) for line in lines if line.strip()]
-    prompts = [
-        Prompt(
-            [{"role": "user", "content": x["question"]}], str(x["answer"]), effort=effort, budget=x["budget"]
-        )
-        for x in problems
-        for effort in MULTIPLES
-    ]
-    held_out = len(MULTIPLES) * (len(problems) // 20)
+    prompts = question_prompts("data/problems.jsonl", MULTIPLES)
+    held_out = len(MULTIPLES) * (len(prompts) // len(MULTIPLES) // 20)
     task = Task(prompts[held_out:], reward, prompts[:held_out], finish=0.75, multiples=MULTIPLES)
     optimizer = OptimizerConfig(lr=2e-6, weight_decay=0.0, bias_momentum=1.0)
     return reinforcement(replace(sft(), optimizer=optimizer), task)

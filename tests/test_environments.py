@@ -13,7 +13,15 @@ import pytest
 
 from megak3 import CheckpointConfig, train
 from megak3.data import load_tokenizer
-from megak3.environments import Code, ConceptGraph, SandboxEnvironment, Search, code_prompts, search_prompts
+from megak3.environments import (
+    Code,
+    ConceptGraph,
+    SandboxEnvironment,
+    Search,
+    code_prompts,
+    question_prompts,
+    search_prompts,
+)
 from megak3.environments.bm25 import Index
 from megak3.errors import ConfigError, DataError
 from megak3.posttrain import Call, Prompt, Task, Turn, play
@@ -242,3 +250,28 @@ def test_the_recipe_gives_each_task_its_harness(local):
     assert task.harness_of(code).system != task.harness_of(search).system
     assert play(task, search, lambda messages: researcher(messages[1:]))[0] == 1
     assert play(task, code, lambda _: "Done.")[0] == 0
+
+
+def test_questions_are_read_as_people_save_them_or_refused_by_line(tmp_path):
+    def read(**changes):
+        records = [
+            {"question": "Q", "answer": 391, "budget": 20},
+            {"question": "R", "answer": "a", "budget": 9},
+        ]
+        path.write_text("\ufeff" + json.dumps(records[0]) + "\r\n\r\n" + json.dumps(records[1] | changes))
+        return [(x.answer, x.effort, x.budget, x.domain) for x in question_prompts(path, ["low", "max"])]
+
+    path = tmp_path / "problems.jsonl"
+    assert read(answer=" b\n", budget="30", domain=None)[1:3] == [
+        ("391", "max", 20, ""),
+        ("b", "low", 30, ""),
+    ]
+    for key, value in [
+        *(("answer", x) for x in (None, 391.0, ["a"], True)),
+        ("budget", 0.5),
+        ("question", ""),
+    ]:
+        with pytest.raises(DataError, match=f"line 3: `{key}`"):
+            read(**{key: value})
+    with pytest.raises(DataError, match="has no `budget`"):
+        read(budget=None)
