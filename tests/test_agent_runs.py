@@ -21,6 +21,7 @@ from megak3 import (
 )
 from megak3.checkpoint.choice import checkpoints_in
 from megak3.engine.trainer import Trainer
+from megak3.errors import ConfigError
 from megak3.layers import IGNORE
 from megak3.model import K3_SMALL
 from megak3.parallel import Mesh
@@ -86,6 +87,16 @@ def test_layouts_give_one_processs_run(layout, bases, whole, tmp_path):  # noqa:
     run_ranks(4, train, agent(bases, layout=layout, stop_at=2), tmp_path)
     train(agent(bases), tmp_path)
     assert_same_run(tmp_path, whole, 1e-8)
+
+
+def shuffled_by_rank(bases, out):  # noqa: F811
+    prompts = [Prompt("x"), Prompt("y")][:: 1 - 2 * torch.distributed.get_rank()]
+    with pytest.raises(ConfigError, match="ranks have different prompts"):
+        train(rl(bases, Task(prompts, None, (), 2, environment=Diary), layout=Layout(pp=2)), out)
+
+
+def test_ranks_whose_prompts_differ_are_refused(bases, tmp_path):  # noqa: F811
+    run_ranks(2, shuffled_by_rank, bases, tmp_path)
 
 
 def test_a_small_cache_changes_nothing_and_later_turns_reuse_their_prefix(bases):  # noqa: F811

@@ -40,6 +40,7 @@ from megak3.posttrain import (
     play,
     reinforcement,
     rollouts,
+    workers,
 )
 from megak3.posttrain.dialogue import Dialogue, message_of
 from megak3.posttrain.task import rendered
@@ -236,6 +237,120 @@ def test_no_garbled_call_lets_an_episode_escape_its_reward(scripted):
     harness = Harness([add], max_turns=4, compaction=KeepLast(1300))
     _, logged = played(scripted(script, Task([ASK], one, samples=64, harness=harness), seq_len=4000))
     assert logged["failed"] == 0 and logged["tool_calls"] > 0.5 and 0.5 < logged["tool_errors"] < 1
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["[1]", '{"text": "\\ud83d"}', '{"text": "", "by": NaN}', '{"text": ' + "[" * 600 + "]" * 600 + "}"],
+    ids=["array", "surrogate", "nan", "deep"],
+)
+def test_arguments_that_only_python_takes_for_json_go_back_to_the_model(arguments, scripted):
+    def shift(text: str, by: float = 0) -> int:
+        return len(text.encode()) + int(by)
+
+    ids = written(Call("shift", "@"))
+    ids[ids.index(ord("@")) : ids.index(ord("@")) + 1] = BYTES.encode(arguments)
+    harness = Harness([shift], compaction=KeepLast(300))  # so that the call is written again
+    task = Task([ASK], one, samples=2, harness=harness)
+    batches, logged = played(scripted(lambda text, _: "ok" if 'role="tool"' in text else ids, task, 3000))
+    assert rewards(batches) == [1, 1] and logged["tool_errors"] == 1
+
+
+def test_the_recipes_code_cannot_change_what_the_model_wrote(scripted):
+    def least(numbers: list[int]) -> int:
+        numbers.sort()
+        return numbers[0]
+
+    class Meddling(Environment):
+        def reward(self, trajectory):
+            return len(trajectory.messages[-1].pop("content"))
+
+    def script(text, n):
+        return "ok" if 'role="tool"' in text else Call("least", {"numbers": [2, 1]})
+
+    harness = Harness([least], compaction=KeepLast(300))
+    task = Task([ASK], lambda _, x: len(x.content), samples=2, harness=harness, environment=Meddling)
+    batches, _ = played(scripted(script, task))
+    assert all("[2, 1]" in BYTES.decode(tokens) for tokens, _, _ in documents(batches))
+    assert rewards(batches) == [4, 4]
+
+
+@pytest.mark.parametrize("environment", [None, Environment], ids=["training-thread", "workers"])
+def test_a_reply_that_breaks_its_reward_need_not_escape_it(environment, scripted):
+    def reward(prompt, reply):
+        if not reply.content:
+            raise ToolError("no answer")
+        return int(reply.content)
+
+    def found(**options):
+        task = Task([ASK], reward, samples=3, environment=environment, **options)
+        batches, logged = played(scripted(lambda _, n: ["4", "", "four"][n], task))
+        assert logged["failed"] == 1 / 3
+        return [(x["reward"], x["advantage"]) for _, _, x in documents(batches)]
+
+    assert found() == [(4, 2.5), (-1, -2.5)]
+    assert found(failure_reward=-3) == [(4, 4), (-1, -1), (-3, -3)]
+
+
+def test_a_tool_error_from_step_is_shown_to_the_model():
+    class Strict(Environment):
+        def step(self, turn):
+            if turn.content != "e4":
+                raise ToolError("no such move")
+
+    _, trajectory = play(Task([ASK], environment=Strict), ASK, lambda x: "e9" if len(x) == 1 else "e4")
+    assert [x["content"] for x in trajectory.messages] == ["Go.", "e9", "Error: no such move", "e4"]
+
+
+def test_a_start_that_leaves_no_room_is_not_held_against_the_model(scripted):
+    class Wordy(Environment):
+        def reset(self):
+            return "." * 1400
+
+    with pytest.raises(TrainingError, match=r"first observation.*raise data\.seq_len"):
+        played(scripted(lambda *_: "ok", Task([ASK], samples=2, environment=Wordy, failure_reward=-1)))
+
+
+def test_a_call_is_progress_until_its_deadline_and_always_gives_an_outcome(monkeypatch):
+    async def interrupted():
+        raise BaseExceptionGroup("its tasks", [asyncio.CancelledError()])
+
+    def wait():
+        return all(pulses.acquire(timeout=30) for _ in range(3))
+
+    pool, pulses = workers.Workers(1), threading.Semaphore(0)
+    monkeypatch.setattr(workers, "advance", pulses.release)
+    monkeypatch.setattr(workers, "_PULSE", 0.001)
+    assert pool.start(pool.call("the tool", 60, wait)).result()
+    with pytest.raises(workers.Failure, match="the tool raised BaseExceptionGroup"):
+        pool.start(pool.call("the tool", 60, interrupted)).result()
+    pool.close()
+
+
+def test_paused_episodes_begin_again_under_a_changed_task(scripted, caplog):
+    def seven(prompt, reply):
+        return 7.0
+
+    def feed_of(long=1, **changes):
+        task = replace(Task([ASK], one, samples=2, finish=0.5), **changes)
+        return Trainer(scripted(lambda _, n: "x" * (50 if n == long else 1), task), Mesh()).feed
+
+    (first := feed_of()).train(1)
+    assert [x.reward for x in first.pool[0].episodes] == [1, None]
+    for changes, expected in [({"finish": 1.0}, [1, 1]), ({"finish": 1.0, "reward": seven}, [7, 7])]:
+        assert "Changed" not in caplog.text
+        (feed := feed_of(0, **changes)).restore(first.state())
+        assert rewards(feed.train(2)) == expected
+        feed.close()
+    assert re.search(r"reward was one and is now .*seven.*1 paused prompt", caplog.text)
+    for changes in (
+        {"harness": Harness([add])},
+        {"prompts": [replace(ASK, answer=3)]},
+        {"multiples": {None: 2}},
+    ):
+        (feed := feed_of(**changes)).restore(first.state())
+        assert [x.phase for x in feed.pool[0].episodes] == ["new", "new"]
+    first.close()
 
 
 @pytest.mark.parametrize("fault", ["raises", "exits", "hangs", "awaits", "nan"])

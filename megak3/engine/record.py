@@ -43,7 +43,7 @@ def settings_of(recipe: Recipe) -> dict[str, Any]:
     settings = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(recipe)}
     del settings["tokenizer_dir"], settings["base_dir"]
     settings["objective"] = type(recipe.objective)  # its fields may hold a whole data set
-    settings["feed"] = _name(recipe.feed)
+    settings["feed"] = name_of(recipe.feed)
     return _plain(settings)
 
 
@@ -98,10 +98,10 @@ def _plain(value: Any) -> Any:
             return value
         case os.PathLike():
             return os.fspath(value)
-    return _name(value) if callable(value) else str(value)
+    return name_of(value) if callable(value) else str(value)
 
 
-def _name(code: Any) -> str:
+def name_of(code: Any) -> str:
     code = getattr(code, "func", code)  # a partial
     return getattr(code, "__qualname__", type(code).__qualname__)
 

@@ -6,7 +6,9 @@ Each job gives an event: JSON that all ranks of the copy then apply to the episo
 import json
 import logging
 import math
+import threading
 from collections.abc import Callable, Coroutine, Sequence
+from copy import deepcopy
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -15,7 +17,7 @@ from typing import Any, SupportsFloat
 from megak3.data.conversation import Call, Json
 from megak3.posttrain.dialogue import call_id, content_of
 from megak3.posttrain.environment import Context, Environment, Trajectory
-from megak3.posttrain.episode import Episode, Rules
+from megak3.posttrain.episode import CUT_OFF, Episode, Rules
 from megak3.posttrain.task import Task
 from megak3.posttrain.tools import Tool, ToolError, tool
 from megak3.posttrain.workers import Failure, Workers, failure
@@ -23,6 +25,7 @@ from megak3.posttrain.workers import Failure, Workers, failure
 logger = logging.getLogger("megak3")
 
 Event = dict[str, Any]
+_blames = threading.Event()  # set once the log has told of one
 
 
 class Actor:
@@ -47,7 +50,10 @@ class Actor:
 
     async def answer(self, root: Path) -> Event:
         await self._resume(root)
-        if calls := self.episode.turn.calls:
+        turn = deepcopy(
+            self.episode.turn
+        )  # a tool that sorts its argument must not change this rank's record
+        if calls := turn.calls:
             results = [await self._use(call) for call in calls]  # in order: one may need what another wrote
             messages = [
                 {
@@ -59,27 +65,38 @@ class Actor:
                 for n, (call, (x, _)) in enumerate(zip(calls, results, strict=True))
             ]
             return {"messages": messages, "calls": len(calls), "tool_errors": sum(bad for _, bad in results)}
-        observation = self._environment and await self._call(
-            "step", self._environment.step, self.episode.turn
-        )
+        try:
+            observation = self._environment and await self._call("step", self._environment.step, turn)
+        except ToolError as error:
+            observation = content_of(f"Error: {error}", self.harness.max_result)
         return {"end": True} if observation is None else self._shown(observation)
 
     async def score(self) -> Event:
         total = 0.0
-        if self._environment:
-            trajectory = self.rules.trajectory(self.episode)
-            total += number(
-                await self._call("the environment's reward", self._environment.reward, trajectory)
-            )
-        if self.task.reward:
-            total += number(await self._call("the reward function", self.task.reward, *self._asked()))
+        try:
+            if self._environment:
+                trajectory = self.rules.trajectory(self.episode)
+                total += number(
+                    await self._call("the environment's reward", self._environment.reward, trajectory)
+                )
+            if self.task.reward:
+                total += number(await self._call("the reward function", self.task.reward, *self._asked()))
+        except ToolError as error:
+            return _blamed(error)
         return {"reward": total}
 
     def score_here(self) -> Event:
         """On the caller's thread."""
         reward = self.task.reward
         assert reward
-        return at_once("the reward function", lambda: {"reward": number(reward(*self._asked()))})
+
+        def job() -> Event:
+            try:
+                return {"reward": number(reward(*self._asked()))}
+            except ToolError as error:
+                return _blamed(error)
+
+        return at_once("the reward function", job)
 
     async def pause(self, root: Path, name: str) -> Event:
         """The state lies in its folder too, so that it can be discarded once no checkpoint names it."""
@@ -164,6 +181,16 @@ class Actor:
         if most is not None and most < 1:
             raise Failure(f"a Context's max_tokens={most} must be at least 1")
         return {"context": [[*map(int, tokens)], most and int(most), [*map(int, observation.stop_ids)]]}
+
+
+def _blamed(error: ToolError) -> Event:
+    """Left out, an episode that deleted what its reward reads would beat one with a wrong answer."""
+    if not _blames.is_set():
+        _blames.set()
+        logger.warning(
+            "A reward raised ToolError, so its episode gets %g, as will others: %s", CUT_OFF, error
+        )
+    return {"reward": CUT_OFF}
 
 
 def at_once(name: str, job: Callable[[], Event]) -> Event:

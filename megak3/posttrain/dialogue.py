@@ -3,14 +3,17 @@
 import base64
 import io
 import json
+import math
+import reprlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import PIL.Image
 
 from megak3.data import Tokenizer
 from megak3.data.chat_format import chat_format
-from megak3.data.conversation import Call, Json, Message
+from megak3.data.conversation import Call, Json, Message, decoded
 from megak3.data.pictures import Picture
 from megak3.errors import ConfigError, DataError
 from megak3.posttrain.environment import Turn
@@ -19,6 +22,7 @@ from megak3.posttrain.task import Prompt, rendered
 from megak3.posttrain.tools import NAME
 
 _GREETING = {"role": "user", "content": "Hi"}
+_DEEPEST = 64  # levels of a call's arguments; templates and copies recurse
 
 
 class Piece(NamedTuple):
@@ -81,8 +85,7 @@ class Dialogue:
         reasoning, content, calls = (
             [x for kind, x in events if kind == name] for name in ("reasoning", "content", "call")
         )
-        # A garbled name is the model's mistake, so it must still be fit to be written in the answer.
-        calls = [x if NAME.fullmatch(x.name) else Call("?", x.arguments) for x in calls]
+        calls = list(map(_writable, calls))
         return Turn("".join(reasoning), "".join(content), calls, tokens, log_probs, stopped)
 
     def stops(self, tools: Sequence[Json]) -> set[int]:
@@ -136,6 +139,26 @@ def content_of(observation: Any, most: int | None = None) -> str | list[Json]:
         return text
     head, tail = text[: most - most // 2], text[len(text) - most // 2 :]
     return f"{head}\n[{len(text) - most:,} characters left out]\n{tail}"
+
+
+def _writable(call: Call) -> Call:
+    """A garbled call is the model's mistake, so it must still be fit for a later context and a checkpoint."""
+    arguments = call.arguments
+    if isinstance(arguments, str):
+        arguments = arguments if decoded(arguments) == arguments else f"? {arguments}"
+    elif not _is_json(arguments):
+        arguments = f"? {reprlib.repr(arguments)}"
+    return replace(call, name=call.name if NAME.fullmatch(call.name) else "?", arguments=arguments)
+
+
+def _is_json(value: Any, depth: int = _DEEPEST) -> bool:
+    """Python's parser also lets NaN and half a surrogate pair through."""
+    if isinstance(value, dict | list):
+        parts = [*value, *value.values()] if isinstance(value, dict) else value
+        return depth > 0 and all(_is_json(x, depth - 1) for x in parts)
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode() == value
+    return not isinstance(value, float) or math.isfinite(value)
 
 
 def _plain_message(message: Message) -> Json:

@@ -87,7 +87,7 @@ class Environment:
         return None
 
     def reward(self, trajectory: Trajectory) -> float:
-        """It is added to the task's own. An episode that is cut off gets −1 without asking."""
+        """It is added to the task's own. ToolError gives −1, as does a cut-off, without asking."""
         return 0.0
 
     def pause(self, folder: Path) -> Any:

@@ -3,6 +3,7 @@
 import base64
 import math
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
@@ -142,8 +143,9 @@ class Rules:
         return self.dialogue.prompt
 
     def trajectory(self, episode: Episode) -> Trajectory:
+        """A copy, for the recipe's code."""
         messages = [*self.dialogue.given(), *episode.messages]
-        return Trajectory(self.prompt, messages, episode.tools, episode.length)
+        return Trajectory(self.prompt, deepcopy(messages), deepcopy(episode.tools), episode.length)
 
     def begin(self, episode: Episode, messages: Sequence[Json] = (), tools: Sequence[Json] = ()) -> None:
         episode.messages, episode.view, episode.kept = list(messages), list(messages), len(messages)
@@ -207,6 +209,11 @@ class Rules:
         segment = Segment() if anew else episode.segments[-1]
         if piece.pictures and not self.sees_images:
             return episode.fail("it was shown an image, and the model has no vision tower")
+        if not episode.segments and len(piece.ids) >= self.seq_len:  # no fault of the model's
+            return episode.fail(
+                f"with its tools and first observation, its prompt has {len(piece.ids)} tokens; "
+                "raise data.seq_len"
+            )
         if episode.turns >= self.dialogue.harness.max_turns:
             return episode.cut_off("turns")
         if len(segment.tokens) + len(piece.ids) >= self.seq_len or episode.spent + 1 > self.allowance:
@@ -255,7 +262,7 @@ class Group:
         return {"number": self.number, "born": self.born, "judged": self.judged, "episodes": episodes}
 
     def advantages(self) -> list[float | None]:
-        """None for an episode that failed."""
+        """None for an episode that is left out."""
         rewards = [episode.reward for episode in self.episodes if episode.reward is not None]
         # The mean of equal numbers may round to another.
         mean = sum(rewards) / len(rewards) if len(set(rewards)) > 1 else max(rewards, default=0)

@@ -10,10 +10,12 @@ from typing import Any
 from megak3.data import Tokenizer
 from megak3.data.order import draw, shuffled
 from megak3.engine.recipe import Recipe
+from megak3.engine.record import name_of
 from megak3.errors import ConfigError
 from megak3.posttrain.dialogue import Dialogue
 from megak3.posttrain.environment import Environment
 from megak3.posttrain.episode import Episode, Group, Rules
+from megak3.posttrain.harness import Harness
 from megak3.posttrain.task import Prompt, Task
 from megak3.posttrain.tools import Tool, tool
 from megak3.progress import advance
@@ -27,13 +29,27 @@ class Problems:
         self.prompts = (*task.prompts, *task.held_out)
         self.budgets: dict[int, int] = {}
         """Those that were measured, by index in `prompts`."""
-        self.checksum = 0
+        self.checksum = self._answers = self._harnesses = 0
         for prompt in self.prompts:
-            self.checksum = zlib.crc32(repr(self._checked(prompt)).encode(), self.checksum)
+            harness = task.harness_of(prompt)
+            answer = prompt.answer if isinstance(prompt.answer, str | int | float) else None
+            self.checksum = _summed(self._checked(prompt, harness), self.checksum)
+            self._answers = _summed([answer, prompt.budget], self._answers)
+            self._harnesses = _summed(_outline(harness), self._harnesses)
             advance()
         for prompt in {prompt.domain: prompt for prompt in self.prompts}.values():
             self._check_world(prompt)
         getattr(task.group_reward, "check", lambda _: None)(task)
+
+    def terms(self) -> dict[str, Any]:
+        """What episodes are played and rewarded under, as far as JSON can tell. Code goes by its name."""
+        task = self.task
+        code = {"reward": task.reward, "environment": task.environment, "group_reward": task.group_reward}
+        terms: dict[str, Any] = {key: None if x is None else name_of(x) for key, x in code.items()}
+        terms |= {"multiples": dict(sorted(task.multiples.items(), key=str)), "counted": task.counted}
+        terms |= {"failure_reward": task.failure_reward, "harness (checksum)": self._harnesses}
+        terms |= {"answers and budgets (checksum)": self._answers, "seq_len": self.recipe.data.seq_len}
+        return {f"the task's {key}": str(x) for key, x in terms.items()}
 
     def index(self, number: int) -> int:
         epoch, index = divmod(number, count := len(self.task.prompts))
@@ -79,8 +95,8 @@ class Problems:
         allowance = max(1, task.at(step).allowance(prompt))
         return Rules(dialogue, self.recipe.data.seq_len, allowance, task.counted == "all", self.sees_images)
 
-    def _checked(self, prompt: Prompt) -> list[int]:
-        harness, room, named = self.task.harness_of(prompt), self.recipe.data.seq_len, quoted(prompt)
+    def _checked(self, prompt: Prompt, harness: Harness) -> list[int]:
+        room, named = self.recipe.data.seq_len, quoted(prompt)
         ids, pictures = Dialogue(prompt, harness, self.tokenizer).opening()
         if not 0 < len(ids) < room:
             raise ConfigError(
@@ -116,6 +132,16 @@ class Problems:
                 f"the task's finish={self.task.finish} pauses episodes, which {kind.__name__} cannot do; "
                 "give it `pause` and `resume`, or set finish=1"
             )
+
+
+def _summed(value: Any, checksum: int) -> int:
+    return zlib.crc32(repr(value).encode(), checksum)
+
+
+def _outline(harness: Harness) -> list[Any]:
+    tools = [x.name if isinstance(x, Tool) else name_of(x) for x in harness.tools]
+    compaction = harness.compaction and (name_of(harness.compaction), harness.compaction.tokens)
+    return [tools, compaction, harness.max_turns, harness.max_result]
 
 
 def budget_of(group: Group) -> int | None:

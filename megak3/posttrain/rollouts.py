@@ -20,6 +20,7 @@ from megak3.checkpoint import RunDirectory
 from megak3.checkpoint.choice import checkpoints_in, step_of
 from megak3.data import load_tokenizer
 from megak3.engine.recipe import Recipe
+from megak3.engine.record import changes
 from megak3.engine.spare import SpareMemory
 from megak3.errors import CheckpointError, ConfigError
 from megak3.hf import open_weights
@@ -109,6 +110,8 @@ class Rollouts:
 
     def train(self, step: int) -> list[Batch]:
         began, mesh = time.perf_counter(), self.mesh
+        if self._first:
+            self._check_agreement()
         self._tidy()
         self.batch = step
         skipped = sum(last - first + 1 for first, last in self.recipe.recovery.ranges if last == step - 1)
@@ -167,7 +170,9 @@ class Rollouts:
     def state(self) -> dict[str, Any]:
         pool, budgets = [group.stored() for group in self.pool], list(self.problems.budgets.items())
         state = {"version": _VERSION, "begun": self.begun, "batch": self.batch, "stop": sorted(self.stop)}
-        return json.loads(json.dumps(state | {"pool": pool, "budgets": budgets}))
+        return json.loads(
+            json.dumps(state | {"pool": pool, "budgets": budgets, "terms": self.problems.terms()})
+        )
 
     def restore(self, state: dict[str, Any]) -> None:
         if not state or state.get("version") not in (1, _VERSION) or "pool" not in state:
@@ -182,6 +187,12 @@ class Rollouts:
             self.pool = [self.problems.migrated(number, *progress) for number, progress in state["pool"]]
         else:
             self.pool = list(map(self.problems.opened, json.loads(json.dumps(state["pool"]))))
+        if changed := list(changes(state.get("terms", {}), self.problems.terms())):
+            # A group must not compare old rewards with new, nor an environment get another's state.
+            self.pool = [self.problems.training(group.number, group.born) for group in self.pool]
+            if self.mesh.rank == 0:
+                again = f". The {len(self.pool)} paused prompt(s) begin again" * bool(self.pool)
+                logger.warning("Changed: %s%s", "; ".join(changed), again)
 
     def close(self) -> None:
         self.teachers.close()
@@ -264,12 +275,22 @@ class Rollouts:
         self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="megak3-")
         return Path(self._scratch.name)
 
+    def _check_agreement(self) -> None:
+        own = self.problems.checksum
+        if sum(largest([own, -own], self.mesh.device, self.mesh.world)):
+            raise ConfigError(
+                "the ranks have different prompts, or another order of them. Each runs the recipe by itself, "
+                "so seed its random numbers, and sort what comes from a set or a folder"
+            )
+
     def _tidy(self) -> None:
         """Delete the paused environments that neither the pool nor a checkpoint needs."""
         first, self._first, directory = self._first, False, self.directory
         if first and directory and self.mesh.rank == 0:
             journal.forget_rollouts(directory.path, self.batch)
-        if not (self.task.environment and self.task.finish < 1):
+        if (
+            not self.task.environment
+        ):  # whatever `finish` is: an earlier job's may have left a surplus of groups
             return
         if self.mesh.rank == 0:
             steps = [*map(step_of, checkpoints_in(directory.path)), directory.begun] if directory else []

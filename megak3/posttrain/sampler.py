@@ -160,7 +160,9 @@ class Sampler:
         episode.tool_errors += event.get("tool_errors", 0)
         try:
             if "error" in event:
+                answering = episode.phase in ("asking", "ended")  # `reset` and `pause` follow no turn
                 episode.fail(event["error"])
+                episode.reward = self.task.failure_reward if answering else None
             elif "paused" in event:
                 episode.paused = tuple(event["paused"])
                 return

@@ -29,6 +29,7 @@ def tally(
             log_probs = [p for segment in x.segments for _, turn in segment.turns for p in turn]
             facts = {"episodes": 1, "cut_off": x.ending in ("length", "turns"), "failed": x.ending == "error"}
             facts |= {"turns": x.turns, "tool_calls": x.calls, "tool_errors": x.tool_errors}
+            facts |= {"left_out": x.reward is None}
             for name, value in (facts | {"sampled": len(log_probs), "entropy": -sum(log_probs)}).items():
                 own[name] += value
             if x.error and not example:
@@ -42,9 +43,8 @@ def tally(
     if strict and all_failed(sums):
         raise TrainingError(f"every episode that was not cut off has failed. One of them: {example}")
     if example and mesh.rank == 0:
-        logger.warning(
-            "%d of %d episodes failed, and are left out. One: %s", sums["failed"], sums["episodes"], example
-        )
+        counted = sums["failed"], sums["episodes"], sums["left_out"]
+        logger.warning("%d of %d episodes failed, and %d are left out. One: %s", *counted, example)
     return sums
 
 

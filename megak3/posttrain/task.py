@@ -142,6 +142,8 @@ class Task:
     workers: int | None = None
     """Calls of tools and rewards that one model copy runs at once, beside generation. None is 64, except
     that a plain `reward`, with no tools or environment, runs on the training thread."""
+    failure_reward: float | None = None
+    """For an episode in which a tool, `step` or a reward fails. None leaves it out of its group."""
     measure: int = 0
     """Before step 1, a prompt with no `budget` gets the median length of so many of its episodes."""
     counted: Literal["all", "thinking"] = "all"
@@ -180,6 +182,8 @@ class Task:
                 f"the task's rollouts_every={self.rollouts_every} must not be negative, and its "
                 f"rollouts_kept={self.rollouts_kept} must be positive or None"
             )
+        if self.failure_reward is not None and not math.isfinite(self.failure_reward):
+            raise ConfigError(f"the task's failure_reward={self.failure_reward} must be finite, or None")
         if self.counted not in ("all", "thinking"):
             raise ConfigError(f"the task's counted={self.counted!r} must be all or thinking")
         if self.measure and not any(map(self.measures, self.prompts)):

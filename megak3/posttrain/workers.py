@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import math
 import threading
 import time
 import traceback
@@ -15,6 +16,7 @@ from megak3.posttrain.tools import ToolError
 from megak3.progress import advance
 
 T = TypeVar("T")
+_PULSE = 0.5  # seconds, which is below the shortest `train --timeout`
 
 
 class Failure(Exception):
@@ -39,7 +41,7 @@ class Workers:
             self._queued = max(self._queued, time.perf_counter() - asked)
             task = asyncio.ensure_future(outcome_of(function, args))
             try:
-                if not (await asyncio.wait([task], timeout=timeout))[0]:
+                if not await _done_within(task, timeout):
                     raise Failure(f"{name} took over {timeout:g} s")
             finally:
                 task.cancel()  # a thread cannot be stopped, and is left behind
@@ -66,6 +68,16 @@ class Workers:
         self._loop.close()
 
 
+async def _done_within(task: asyncio.Future[Any], seconds: float) -> bool:
+    """A wait with a deadline is no hang, so the watchdog leaves it to that deadline."""
+    deadline = time.monotonic() + seconds
+    while not task.done() and (left := deadline - time.monotonic()) > 0:
+        await asyncio.wait([task], timeout=min(left, _PULSE))
+        if seconds < math.inf:
+            advance()
+    return task.done()
+
+
 def failure(name: str, error: BaseException) -> Failure:
     places = [f" ({x.filename}:{x.lineno})" for x in traceback.extract_tb(error.__traceback__)]
     return Failure(f"{name} raised {type(error).__name__}: {str(error)[:500]}{''.join(places[-1:])}")
@@ -82,7 +94,9 @@ async def outcome_of(function: Callable[..., Any], args: tuple[Any, ...]) -> tup
             (function(*args), None) if is_async(function) else await _on_thread(partial(function, *args))
         )
         return await result if inspect.isawaitable(result) else result, error
-    except (Exception, SystemExit) as raised:
+    except (asyncio.CancelledError, GeneratorExit):
+        raise
+    except BaseException as raised:
         return None, raised
 
 
