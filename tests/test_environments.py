@@ -273,5 +273,5 @@ def test_questions_are_read_as_people_save_them_or_refused_by_line(tmp_path):
     ]:
         with pytest.raises(DataError, match=f"line 3: `{key}`"):
             read(**{key: value})
-    with pytest.raises(DataError, match="has no `budget`"):
+    with pytest.raises(DataError, match="line 3: `budget` must be on all"):
         read(budget=None)

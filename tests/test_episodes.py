@@ -350,6 +350,7 @@ def test_paused_episodes_begin_again_under_a_changed_task(scripted, caplog):
     ):
         (feed := feed_of(**changes)).restore(first.state())
         assert [x.phase for x in feed.pool[0].episodes] == ["new", "new"]
+    assert caplog.text.count("multiples limit nothing") == 1
     first.close()
 
 
@@ -379,6 +380,7 @@ def test_a_tool_or_reward_that_fails_costs_one_episode(fault, scripted, caplog):
     assert first["advantage"] == -second["advantage"] == (first["reward"] - second["reward"]) / 2 != 0
     reasons = {"raises": "act raised KeyError", "exits": "SystemExit", "nan": "gave nan"}
     assert logged["failed"] == 1 / 3 and "1 of 3 episodes failed" in caplog.text and "'Go.'" in caplog.text
+    assert logged["tool_calls"] == 1
     assert reasons.get(fault, "the tool act took over 1 s") in caplog.text
 
 

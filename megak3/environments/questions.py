@@ -18,6 +18,8 @@ def question_prompts(path: str | Path, efforts: Iterable[str | None] = (None,)) 
             question, answer = _text(record, "question"), _text(record, "answer").strip()
             domain = "" if record.get("domain") in (None, "") else _text(record, "domain").strip()
             budget = _budget(record.get("budget"))
+            if prompts and (budget is None) != (prompts[0].budget is None):
+                raise DataError("`budget` must be on all lines or on none, and the first line differs")
         except DataError as error:
             raise DataError(f"{place}: {error}") from None
         prompts += [
@@ -25,9 +27,6 @@ def question_prompts(path: str | Path, efforts: Iterable[str | None] = (None,)) 
         ]
     if not prompts:
         raise DataError(f"{path} has no question; write one on each line")
-    if len({prompt.budget is None for prompt in prompts}) > 1:
-        asked = next(prompt for prompt in prompts if prompt.budget is None).text[0]
-        raise DataError(f"in {path}, {shown(asked)} has no `budget`; give one to all questions, or to none")
     return prompts
 
 

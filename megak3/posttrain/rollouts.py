@@ -85,6 +85,11 @@ class Rollouts:
         self.tokenizer = load_tokenizer(spec)
         self.tokenizer_dir = Path(spec) if Path(spec).is_dir() else None
         self.problems = Problems(task, recipe, self.tokenizer, sees_images=model.config.vision is not None)
+        unlimited = all(prompt.budget is None for prompt in self.problems.prompts)
+        if task.multiples and unlimited and not task.measure and self.mesh.rank == 0:
+            logger.warning(
+                "The task's multiples limit nothing; give its prompts a `budget`, or set `measure`"
+            )
         self._own_stop = {prompt.stop(self.tokenizer) for prompt in self.problems.prompts}
         self.stop = self._own_stop | {*([] if task.tokenizer else stops_in(side_files(Path(spec))))}
         self.identity = {"task.prompts (checksum)": self.problems.checksum, "task.samples": task.samples}

@@ -161,6 +161,7 @@ class Sampler:
         try:
             if "error" in event:
                 answering = episode.phase in ("asking", "ended")  # `reset` and `pause` follow no turn
+                episode.calls += len(episode.turn.calls) * (episode.phase == "asking")
                 episode.fail(event["error"])
                 episode.reward = self.task.failure_reward if answering else None
             elif "paused" in event:
