@@ -15,7 +15,7 @@ from typing import Annotated, Literal
 import pytest
 from PIL import Image
 
-from megak3 import DataConfig, EvalConfig, posttrain, train
+from megak3 import DataConfig, EvalConfig, RecoveryConfig, posttrain, train
 from megak3.cli import main
 from megak3.data import chat, load_tokenizer
 from megak3.data.chat_format import chat_format
@@ -352,6 +352,18 @@ def test_paused_episodes_begin_again_under_a_changed_task(scripted, caplog):
         assert [x.phase for x in feed.pool[0].episodes] == ["new", "new"]
     assert caplog.text.count("multiples limit nothing") == 1
     first.close()
+
+
+def test_a_skip_drops_the_paused_prompts_and_leaves_budgets_to_be_measured(scripted):
+    task = Task([ASK], one, samples=2, finish=0.5, measure=1, multiples={None: 2})
+    feed = Trainer(
+        scripted(lambda *_: "ok", task, steps=9, recovery=RecoveryConfig(skip=("1-1", "3-3"))), Mesh()
+    ).feed
+    feed.train(2)
+    assert feed.problems.budgets == {0: len(written("ok"))} and [x.number for x in feed.pool] == [2]
+    feed.train(4)
+    assert [x.number for x in feed.pool] == [5]
+    feed.close()
 
 
 @pytest.mark.parametrize("fault", ["raises", "exits", "hangs", "awaits", "nan"])

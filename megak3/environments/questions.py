@@ -12,7 +12,7 @@ from megak3.posttrain import Prompt
 
 def question_prompts(path: str | Path, efforts: Iterable[str | None] = (None,)) -> list[Prompt]:
     """Each line's `question` at each effort, with its `answer` as text, and any `budget` and `domain`."""
-    prompts, efforts = [], list(efforts)
+    prompts, efforts = list[Prompt](), list(efforts)
     for place, record in read_objects(Path(path)):
         try:
             question, answer = _text(record, "question"), _text(record, "answer").strip()

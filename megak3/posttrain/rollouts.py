@@ -120,8 +120,9 @@ class Rollouts:
         self._tidy()
         self.batch = step
         skipped = sum(last - first + 1 for first, last in self.recipe.recovery.ranges if last == step - 1)
-        self.begun += skipped * self.per_step
         with self._generating() as engine:
+            if skipped:  # the paused groups are what the first of those batches would learn from
+                self.pool, self.begun = [], self.begun + skipped * self.per_step
             while len(self.pool) < math.ceil(self.per_step / self.task.finish):
                 self.pool.append(self.problems.training(self.begun, step))
                 self.begun += 1
