@@ -50,9 +50,7 @@ class Actor:
 
     async def answer(self, root: Path) -> Event:
         await self._resume(root)
-        turn = deepcopy(
-            self.episode.turn
-        )  # a tool that sorts its argument must not change this rank's record
+        turn = deepcopy(self.episode.turn)  # a tool may change its arguments, and only on this rank
         if calls := turn.calls:
             results = [await self._use(call) for call in calls]  # in order: one may need what another wrote
             messages = [

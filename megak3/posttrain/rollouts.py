@@ -294,9 +294,7 @@ class Rollouts:
         first, self._first, directory = self._first, False, self.directory
         if first and directory and self.mesh.rank == 0:
             journal.forget_rollouts(directory.path, self.batch)
-        if (
-            not self.task.environment
-        ):  # whatever `finish` is: an earlier job's may have left a surplus of groups
+        if not self.task.environment:  # whatever `finish` is: an earlier job may have paused some
             return
         if self.mesh.rank == 0:
             steps = [*map(step_of, checkpoints_in(directory.path)), directory.begun] if directory else []
