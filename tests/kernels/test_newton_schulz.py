@@ -42,3 +42,15 @@ def test_fused_is_closer_to_float64_than_plain_bfloat16(poisoned, shape):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_zero_stays_zero(fused, dtype):
     assert not newton_schulz(torch.zeros(1, 8, 16, dtype=dtype, device=fused)).any()
+
+
+@pytest.mark.gpu
+def test_launches_on_two_streams_do_not_share_their_counters():
+    x = torch.randn(48, 512, 1024, device="cuda").bfloat16()
+    expected, results = newton_schulz(x), []
+    torch.cuda.synchronize()
+    for stream in [torch.cuda.Stream(), torch.cuda.Stream()] * 4:
+        with torch.cuda.stream(stream):
+            results.append(newton_schulz(x))
+    torch.cuda.synchronize()
+    assert all(torch.equal(result, expected) for result in results)

@@ -19,6 +19,7 @@ from megak3.kernels.grouped_gemm import Epilogue, Job
 SHARED_BYTES, BLOCKWISE_SHARED_BYTES = 225 * 1024, 227 * 1024
 THREADS = 384
 FAR = 2**30
+STREAMS = 1024  # that may launch it; torch has 129 on each GPU
 SHALLOW_BYTES = 4096  # up to this depth, hiding the epilogue gains more than larger tiles do
 PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
 
@@ -60,21 +61,28 @@ def launch(
     if left_out(_kernel, variant, device.index):
         return
     nvrtc.enter_context(device)
-    claimed = ends.new_zeros(1)
     problem = struct.pack(  # as Problem in gemm_sm90.cu
         "128s128s128s128s128s8Q3f5i32x",
         *(tensor_map(a, 64), tensor_map(b, 64), tensor_map(out, 16)),
         tensor_map(out, 64, box_bytes=32) if job >= Job.SYMMETRIC else tensor_map(second_out, 16),
         tensor_map(saved, 16),
-        *(
-            0 if x is None else x.data_ptr()
-            for x in (ends, claimed, a_scales, b_scale, *out_scales, row_weights, row_sums)
-        ),
+        *(ends.data_ptr(), _counters(nvrtc.current_stream(device))),
+        *(0 if x is None else x.data_ptr() for x in (a_scales, b_scale, *out_scales, row_weights, row_sums)),
         *coefficients,
         *(groups[0], groups[-1], m, n, k),
     )
     blocks = chip(device).processors // 2 * 2  # they work in pairs
     nvrtc.launch(_kernel(variant, device.index), device, blocks, THREADS, variant.shared_bytes, problem)
+
+
+_streams: dict[int, int] = {}
+
+
+def _counters(stream: int) -> int:
+    """Launches on different streams may run at once, so each stream has counters of its own."""
+    if (place := _streams.setdefault(stream, len(_streams))) >= STREAMS:
+        raise RuntimeError(f"the grouped GEMM has been launched on more than {STREAMS} streams; reuse them")
+    return place
 
 
 def compile_variant(variant: Variant) -> bytes:
@@ -99,6 +107,7 @@ def compile_variant(variant: Variant) -> bytes:
         "ALTERNATE": int(alternate),
         "GATE_CAP": activation.gate_cap or 0,
         "UP_CAP": activation.up_cap or 0,
+        "STREAMS": STREAMS,
         "SHARED_BYTES": variant.shared_bytes,
         "WGMMA(sums, a, b, keep)": f'asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0; '
         f"wgmma.mma_async.sync.aligned.m64n{2 * count}{kind} {{{numbers}}}, %{count}, %{count + 1}, "

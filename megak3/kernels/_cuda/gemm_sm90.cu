@@ -27,10 +27,13 @@ constexpr int SCALE_WARPS = 3, SCALE_BYTES = 128 + 2 * 256;  // an exponent for 
 static_assert(!BLOCKWISE || !ALTERNATE && STAGES >= SCALE_WARPS);
 static_assert(!BLOCKWISE || STAGES * (STAGE_BYTES + SCALE_BYTES) + 8 * WARP_BYTES + 384 <= SHARED_BYTES);
 
+// Tiles claimed, and pairs that have finished. The last pair clears both, which saves a launch to do that.
+__device__ u32 COUNTERS[STREAMS][2];
+
 struct Problem {
   Matrix a, b, out, second_out, saved;
   const int* ends;
-  int* claimed;
+  u64 counters;  // the launching stream's place in COUNTERS
   const void *a_scales, *b_scales;  // floats, or with BLOCKWISE the exponents that blockwise.py describes
   u8 *out_scales, *second_scales;
   const float* row_weights;
@@ -112,11 +115,14 @@ DEVICE Box b_box(const Problem& p, const Tile& t, int step, int i) {
   return Box(matrix * p.n + column, step * TILE_K, (matrix + 1) * p.n);
 }
 
+DEVICE u64 counters(const Problem& p) { return __cvta_generic_to_global(COUNTERS[p.counters]); }
+
 DEVICE void load_tiles(const Problem& p, Ring ring) {
   for (Tile t(p); t.next(p, ring);) {
     bool claims = blockIdx.x % 2 == 0 && threadIdx.x == 0;
     int claim = 0;  // asked for now and read after the loads, which hides its latency
-    if (claims) PTX("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0x7fffffff;" : "=r"(claim) : "l"(p.claimed));
+    if (claims)
+      PTX("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0x7fffffff;" : "=r"(claim) : "l"(counters(p)));
     _Pragma("unroll 1") for (int step = 0; step < t.steps; step++, ring.advance()) {
       ring.emptied().wait(ring.lap ^ 1);
       if (!elected()) continue;
@@ -131,6 +137,13 @@ DEVICE void load_tiles(const Problem& p, Ring ring) {
       ring.ticket_sent(t.taken - 1).send_to(block, ring.ticket(t.taken - 1), gridDim.x / 2 + claim);
     __syncwarp();
   }
+  if (blockIdx.x % 2 == 0 && threadIdx.x == 0) {
+    u32 others = gridDim.x / 2 - 1, finished;
+    PTX("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(finished)
+        : "l"(counters(p) + 4), "r"(others));
+    if (finished == others) COUNTERS[p.counters][0] = 0;
+  }
+  __syncwarp();
 }
 
 // The warps take the steps in turn, so each has three steps' time for its loads. Rows and columns beyond the

@@ -47,9 +47,14 @@ def launch(
     argument: bytes,
 ) -> None:
     """On torch's current stream. The kernel takes one struct, whose bytes are `argument`."""
-    arguments, stream = ctypes.c_char_p(argument), torch.cuda.current_stream(device).cuda_stream
+    arguments, stream = ctypes.c_char_p(argument), current_stream(device)
     shape = blocks, 1, 1, threads, 1, 1
     call(driver.cuLaunchKernel, kernel, *shape, shared_bytes, stream, ctypes.addressof(arguments), 0)
+
+
+def current_stream(device: torch.device) -> int:
+    """Its handle. `torch.cuda.current_stream` would cost as much as the launch."""
+    return torch._C._cuda_getCurrentRawStream(device.index)
 
 
 def call(function: Any, *arguments: object) -> Any:
