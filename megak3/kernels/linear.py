@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from megak3.kernels._cuda.linear_fp8 import BlockInput, Input
-from megak3.kernels.backend import ledger, wide
+from megak3.kernels.backend import choose, ledger, wide
 from megak3.kernels.blockwise import round_columns, round_rows, round_weight
 from megak3.kernels.weight import AddInto, format_of, operand, weight_grad
 
-__all__ = ["accumulate_outer", "linear", "linears"]
+__all__ = ["accumulate_outer", "linear", "linears", "shared_input"]
 
 
 def linear(x: Tensor, weight: Tensor, *, wide_output: bool = False) -> Tensor:
@@ -28,6 +28,18 @@ def linears(x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
     if len(projections) > 1:
         return tuple(linear(x, weight) for weight in weights)
     return own(x, *weights) if (own := projections.pop()) else _Linears.apply(x, False, *weights)
+
+
+def shared_input(x: Tensor) -> Tensor:
+    """x, for separate calls of `linear` whose gradients of it are to be summed inside their GEMMs too.
+
+    Those gradients go straight to `x`, so a hook on the result would miss them.
+    """
+    if not (x.requires_grad and torch.is_grad_enabled()) or choose("linear", x) == "reference":
+        return x
+    shared = _Shared.apply(x, total := _Total())
+    vars(shared)["grad_total"] = total
+    return shared
 
 
 def check_operands(x: Tensor, weights: Sequence[Tensor]) -> None:
@@ -101,11 +113,39 @@ def _prepared(kind: type, x: Tensor, *, rows: bool, columns: bool) -> Any:
     return BlockInput(x, rows=rows, columns=columns) if kind is BlockInput else kind(x)
 
 
+class _Total:
+    """The sum so far. What a backward pass that stopped short of the input left here does not count."""
+
+    def __init__(self) -> None:
+        self._by_pass: dict[int, Tensor | None] = {}
+
+    def take(self) -> Tensor | None:
+        return self._by_pass.pop(torch._C._current_graph_task_id(), None)
+
+    def put(self, grad: Tensor | None) -> None:
+        self._by_pass = {torch._C._current_graph_task_id(): grad}
+
+
+class _Shared(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, total: _Total) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.total = total
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        if (total := ctx.total.take()) is None:
+            return grad, None
+        return total if grad is None else total.add_(grad), None
+
+
 class _Linears(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, wide_output: bool, *weights: Tensor) -> tuple[Tensor, ...]:
         check_operands(x, weights)
         ctx.weights, ctx.kinds = weights, [_Plain if wide_output else _kind(w) for w in weights]
+        ctx.total = vars(x).get("grad_total")
         ctx.save_for_backward(x if any(ctx.needs_input_grad[2:]) else None)
         if wide_output:
             return tuple(_wide_product(x, operand(weight)) for weight in weights)
@@ -115,7 +155,7 @@ class _Linears(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (x,), needs_dx = ctx.saved_tensors, ctx.needs_input_grad[0]
-        dx, inputs, weight_grads = None, {}, list[Tensor | None]()
+        dx, inputs, weight_grads = ctx.total and ctx.total.take(), {}, list[Tensor | None]()
         for grad, weight, kind in zip(grads, ctx.weights, ctx.kinds, strict=True):
             dy = _prepared(kind, grad.to(weight.dtype), rows=needs_dx, columns=weight.requires_grad)
             if needs_dx:
@@ -123,4 +163,6 @@ class _Linears(torch.autograd.Function):
             if weight.requires_grad and kind not in inputs:
                 inputs[kind] = _prepared(kind, x, rows=False, columns=True)
             weight_grads.append(weight_grad(weight, dy.outer(inputs[kind])) if weight.requires_grad else None)
-        return dx, None, *weight_grads
+        if ctx.total:
+            ctx.total.put(dx)
+        return None if ctx.total else dx, None, *weight_grads

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from megak3.kernels.attention import mla_attention
-from megak3.kernels.linear import linear, linears
+from megak3.kernels.linear import linear, linears, shared_input
 from megak3.kernels.norm import rms_norm, sigmoid_gate
 from megak3.kernels.packing import Packing
 from megak3.kernels.paged import paged_attention
@@ -68,7 +68,7 @@ class GatedMLA(Mixer):
 
     @replaceable
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        mesh = self.mesh
+        mesh, x = self.mesh, shared_input(x)
         o = self._own_heads(batch, *(all_gather(t, mesh.sequence) for t in self.latents(x)))
         return self.output(heads_to_tokens(o, mesh.cp), x)
 

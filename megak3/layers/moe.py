@@ -9,7 +9,7 @@ from torch import Tensor
 from megak3.errors import ConfigError
 from megak3.kernels import qat
 from megak3.kernels.activation import Activation
-from megak3.kernels.linear import linear
+from megak3.kernels.linear import linear, shared_input
 from megak3.kernels.mxfp4 import BLOCK
 from megak3.kernels.norm import rms_norm
 from megak3.kernels.packing import Packing
@@ -139,6 +139,7 @@ class LatentMoE(Layer):
                 self.norm = scope.norm("routed_expert_norm", latent)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        x = shared_input(x)
         y, shared = self.experts(
             *self._route(x, batch), lambda: self.shared(x, batch) if self.shared else None
         )
@@ -151,7 +152,7 @@ class LatentMoE(Layer):
             return super().phases(batch)
 
         def route(x: Tensor) -> Tensors:
-            latent, ids, weights = self._route(x, batch)
+            latent, ids, weights = self._route(shared_input(x), batch)
             return experts.rounded(latent), ids, weights, *([x] if self.shared else [])
 
         routed: Phase = ExpertPhase(experts.computation(), experts.mesh)

@@ -3,7 +3,7 @@ import torch
 
 from megak3.kernels.backend import report_slow_path
 from megak3.kernels.fp8 import enable_fp8, weights_changed
-from megak3.kernels.linear import linear, linears
+from megak3.kernels.linear import linear, linears, shared_input
 from megak3.kernels.weight import set_grad_sink
 from tests.compare import relative_error
 
@@ -88,3 +88,19 @@ def test_fp8_is_within_its_rounding(poisoned, tokens, width):
         assert found[[0, 2, 3, 4, 6]].min() > 0.02 and found.max() < 0.042 and found[[1, 5]].max() < 4e-3
         weights[0].data.normal_(std=1e-3)
         weights_changed(weights[0])
+
+
+def test_separate_projections_of_a_shared_input_sum_its_gradient(fused):
+    x, *weights = leaves(5, 8, (3, 4, 6), torch.float32, fused)
+
+    def loss(x, a, b, c):
+        return sum(y.square().sum() for y in (linear(x, a, wide_output=True), x, *linears(x, b, c)))
+
+    exact = [leaf.detach().double().cpu().requires_grad_() for leaf in (x, *weights)]
+    plain = sum(y.square().sum() for y in (exact[0], *(exact[0] @ w.T for w in exact[1:])))
+    shared = shared_input(x)
+    total = loss(shared, *weights)
+    assert shared is not x
+    torch.autograd.grad(total, weights, retain_graph=True)  # this pass stops short of x
+    pairs = zip(torch.autograd.grad(total, (x, *weights)), torch.autograd.grad(plain, exact), strict=True)
+    assert all(relative_error(actual.cpu(), expected) < 1e-6 for actual, expected in pairs)
