@@ -1,7 +1,9 @@
 """Time one micro-batch, forward and backward, on one GPU, beside NeMo Automodel if that is installed.
 
 Ours routes for real and accumulates gradients in float32. There is no optimizer step. All rows start from
-the same weights. "differs" is the distance from the first row's embedding gradient, which every layer shapes.
+the same weights. "host" is the time until Python has queued all
+work; with --seq-len 256 it never waits for room in the queue.
+"differs" is the distance from the first row's embedding gradient, which every layer shapes.
 It comes from one more pass with the routes pinned, since rounding flips routes and flips compound with depth.
 """
 
@@ -13,9 +15,10 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +28,7 @@ import torch
 from torch import Tensor
 
 from megak3.engine.backprop import Backprop
+from megak3.engine.graphs import MicroBatchGraphs, check_graphs
 from megak3.engine.recipe import Recipe
 from megak3.engine.store import MemoryConfig
 from megak3.kernels.ahead import compiling_only
@@ -67,33 +71,37 @@ def measure(
     step: Callable[[], int],
     clear: Callable[[], None],
     args: argparse.Namespace,
-    weights: Iterable[Tensor] = (),
+    weights: Sequence[Tensor] = (),
 ) -> Row:
     """`step` runs forward and backward, and returns the memory in use between them. `clear` is not timed."""
 
-    def timed() -> float:
+    def timed() -> tuple[float, float]:
+        """Until the GPU has finished, and until the host has."""
         clear()
         torch.cuda.synchronize()
         start = time.perf_counter()
         step()
+        queued = time.perf_counter()
         torch.cuda.synchronize()
-        return time.perf_counter() - start
+        return time.perf_counter() - start, queued - start
 
     start = time.perf_counter()
-    if name.startswith("megak3"):  # as `train` warms up
+    if weights:  # as `train` warms up
         with compiling_only(torch.device("cuda")):
             step()
         for weight in weights:  # their FP8 copies are void too
             weights_changed(weight)
     timed()
     first, _ = time.perf_counter() - start, timed()
-    seconds = statistics.median(timed() for _ in range(args.repeats))
+    seconds, host = map(statistics.median, zip(*(timed() for _ in range(args.repeats)), strict=True))
     clear()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     kept = step() - before
-    row = {"name": name, "ms": seconds * 1e3, "first_s": first, "kept_gib": kept / 2**30}
-    row["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
+    row = {"name": name, "ms": seconds * 1e3, "host_ms": host * 1e3, "first_s": first}
+    if "graphs" not in name:  # a replay allocates nothing
+        row |= {"kept_gib": kept / 2**30, "peak_gib": torch.cuda.max_memory_allocated() / 2**30}
+    row["reserved_gib"] = torch.cuda.max_memory_reserved() / 2**30
     print(row, flush=True)
     if args.profile:
         clear()
@@ -128,11 +136,15 @@ def ours(recipe: Recipe, batch: Batch, args: argparse.Namespace) -> Iterator[tup
         backprop([batch])
         return meter.allocated
 
-    for policy in ["default"] if recipe.fp8 else args.memory:
-        backprop.memory = POLICIES[policy]
+    policies = ["default"] if recipe.fp8 else args.memory
+    for policy, graphs in product(policies, [False, True][: 1 + (args.cuda_graphs and not recipe.fp8)]):
+        backprop.memory, backprop.graphs = POLICIES[policy], None
+        if graphs:
+            check_graphs(replace(recipe, memory=backprop.memory), model)
+            backprop.graphs = MicroBatchGraphs(model)
         name = "megak3, FP8 GEMMs" if recipe.fp8 else "megak3" if policy == "default" else f"megak3, {policy}"
-        name += ", blocks" * (recipe.fp8_scaling == "block")
-        row = measure(name, step, backprop.zero.clear_grads, args, model.parameters())
+        name += ", blocks" * (recipe.fp8_scaling == "block") + ", graphs" * graphs
+        row = measure(name, step, backprop.zero.clear_grads, args, [] if graphs else [*model.parameters()])
         with_pinned_routes(biases, recipe.model.moe.top_k, backprop.zero.clear_grads, step)
         yield row, bucket.view(bucket.whole_grad, embedding)
 
@@ -169,6 +181,7 @@ def main() -> None:
     add = parser.add_argument
     add("model", choices=["k3-slice", "k3-3b", "k3-small"])
     add("--fp8", action="store_true", help="also time FP8 GEMMs, with each scaling")
+    add("--cuda-graphs", action="store_true", help="also time a replay from CUDA graphs")
     add("--memory", nargs="*", choices=POLICIES, default=["default"], help="activation policies to time")
     add("--seq-len", type=int, help="one sequence of this length, in place of the model's micro-batch")
     add("--no-peer", action="store_true")
@@ -206,12 +219,16 @@ def main() -> None:
         result = {"version": 1, "model": args.model, "tokens": len(batch.tokens), "flops": flops}
         args.json.write_text(json.dumps(result | machine | {"rows": rows}, indent=1))
     print(f"\n{args.model}, {len(batch.tokens):,} tokens, {machine['gpu']}, torch {machine['torch']}\n")
-    print(f"| {'':26} |     ms | tokens/s | TFLOP/s | kept GiB | peak GiB | differs |\n|{'---|' * 7}")
+    print(f"| {'':26} |     ms |   host | tokens/s | TFLOP/s | kept GiB | peak GiB | differs |")
+    print(f"|{'---|' * 8}")
     for row in rows:
         rates = f"{len(batch.tokens) / row['ms'] * 1e3:8,.0f} | {flops / row['ms'] / 1e9:7.0f}"
         differs = f"{row['differs']:.1%}" if "differs" in row else ""
-        memory = f"{row['kept_gib']:8.2f} | {row['peak_gib']:8.1f}"
-        print(f"| {row['name']:26} | {row['ms']:6.1f} | {rates} | {memory} | {differs:>7} |")
+        memory = (
+            f"{row['kept_gib']:8.2f} | {row['peak_gib']:8.1f}" if "kept_gib" in row else f"{'':8} | {'':8}"
+        )
+        times = f"{row['ms']:6.1f} | {row['host_ms']:6.1f}"
+        print(f"| {row['name']:26} | {times} | {rates} | {memory} | {differs:>7} |")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """One rank's share of a model, and the forward and backward passes that give its gradients."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from megak3.engine.graphs import MicroBatchGraphs, check_graphs
 from megak3.engine.hardware import warn_once
 from megak3.engine.offload import HostLink
 from megak3.engine.recipe import Recipe
@@ -29,6 +30,9 @@ class Backprop:
     def __init__(self, recipe: Recipe, model: Model) -> None:
         self.model, self.objective, self.memory, mesh = model, recipe.objective, recipe.memory, model.mesh
         self.memory.check(model, mesh.pp.size)
+        if recipe.cuda_graphs:
+            check_graphs(recipe, model)
+        self.graphs = MicroBatchGraphs(model) if recipe.cuda_graphs else None
         materialize(model, mesh.device)
         for matrix in [p for p in model.parameters() if sharding_of(p).rule == "muon"]:
             if recipe.fp8 and min(matrix.shape[-2:]) >= NARROWEST:
@@ -69,6 +73,19 @@ class Backprop:
         divisors = totals[2:].clamp_min(1)
         scales = on_device(list(objective.terms.values())) / divisors
 
+        if self.graphs and self.graphs.takes(batches, self.memory):
+            sums = self._replay(self.graphs, batches, scales)
+        else:
+            sums = self._run(batches, scales)
+        self.zero.await_grads()
+        mesh.world.all_reduce(sums).wait()
+        absent = (totals[2:] == 0) & (scales == 0)  # a mean of nothing is not logged as 0
+        terms = dict(zip(objective.terms, (sums / divisors).masked_fill(absent, -torch.inf), strict=True))
+        return terms | {"tokens": totals[0], "flops": totals[1]}
+
+    def _run(self, batches: Sequence[Batch], scales: Tensor) -> Tensor:
+        """The objective's numerators on this rank."""
+        model, mesh, objective = self.model, self.model.mesh, self.objective
         text, lanes = self.surveyor.plan(batches) if self.surveyor else (self._timeline(len(batches)), {})
         limit = self.memory.vision_patches
         vision = VisionStep(model, batches, text, limit, self.zero) if model.vision else None
@@ -80,10 +97,22 @@ class Backprop:
         Executor(model.stages, mesh.pp, worker, vision).run(actions)
         if vision:
             vision.finish()
-        self.zero.await_grads()
-        mesh.world.all_reduce(worker.sums).wait()
-        absent = (totals[2:] == 0) & (scales == 0)  # a mean of nothing is not logged as 0
-        terms = dict(
-            zip(objective.terms, (worker.sums / divisors).masked_fill(absent, -torch.inf), strict=True)
-        )
-        return terms | {"tokens": totals[0], "flops": totals[1]}
+        return worker.sums
+
+    def _replay(self, graphs: MicroBatchGraphs, batches: Sequence[Batch], scales: Tensor) -> Tensor:
+        """The same from graphs, which hold no communication: that comes before and after them."""
+        model, mesh, zero = self.model, self.model.mesh, self.zero
+
+        def one_pass(batch: Batch, scales: Tensor) -> tuple[Tensor, Callable[[], None]]:
+            actions, batches = self._timeline(1).actions(0), [batch] * 2  # so that it is not a step's last
+            worker = TrainingWorker(
+                model, self.objective, batches, scales, flat(actions), zero, self.memory, self.link
+            )
+            return worker.sums, lambda: Executor(model.stages, mesh.pp, worker).run(actions)
+
+        zero.await_all_values()
+        with mesh.meter.doing("replaying graphs"):
+            sums = graphs.run([batch.to(mesh.device) for batch in batches], scales, one_pass)
+        for unit in reversed(model.own_units):
+            zero.finish_unit(unit, last=True)
+        return sums

@@ -66,6 +66,8 @@ class Recipe:
     """With fp8: a scale for each token and each weight, or for blocks of 1 × 128 and 128 × 128."""
     qat: bool = False
     """Train the routed experts with MXFP4 weights and MXFP8 inputs, for `export --mxfp4`."""
+    cuda_graphs: bool = field(default=False, kw_only=True)
+    """Replay micro-batches from CUDA graphs, for models so small that Python sets the pace. Only with dp."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     init_from: Path | None = None
     """A checkpoint, run or Hugging Face directory to take the weights and the model's config from."""

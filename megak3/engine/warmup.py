@@ -21,6 +21,7 @@ import torch
 
 from megak3 import progress
 from megak3.engine.evaluation import evaluate
+from megak3.engine.graphs import check_graphs
 from megak3.engine.objective import NextToken
 from megak3.engine.recipe import Recipe
 from megak3.engine.standin import RandomFeed, initialize_alone
@@ -43,6 +44,9 @@ SHORT_DOCUMENT = 2048  # tokens. KDA scans these whole, and has other kernels fo
 def ready_trainer(recipe: Recipe, mesh: Mesh) -> Trainer:
     """A trainer whose first step neither connects nor compiles. Every rank calls this together."""
 
+    if recipe.cuda_graphs:
+        check_graphs(recipe, recipe.build_model(mesh))
+
     def prepare() -> None:
         connect_mesh(mesh, vision=recipe.model.vision is not None, parking=recipe.memory.offload_to_stages)
         if _wanted(mesh):
@@ -60,7 +64,7 @@ def warm_up(recipe: Recipe, mesh: Mesh) -> None:
     """Call this before the real trainer takes its memory. A curriculum is warmed up at its last stage."""
     start = time.perf_counter()
     # A recipe's own feed and objective may keep state, so they are never called.
-    recipe = replace(recipe.at(recipe.last_step), feed=RandomFeed, objective=NextToken())
+    recipe = replace(recipe.at(recipe.last_step), feed=RandomFeed, objective=NextToken(), cuda_graphs=False)
     with _same_random_numbers(mesh.device):
         trainer = Trainer(recipe, _without_peers(mesh))
         # Code of others may not survive the NaNs that stand for results.

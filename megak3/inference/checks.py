@@ -15,6 +15,7 @@ from megak3.inference.stages import largest, peers, specs_in
 from megak3.kernels.backend import forced_backend, report_slow_path
 from megak3.kernels.packing import Packing
 from megak3.layers import Batch, Mixer
+from megak3.layers.base import is_stock
 from megak3.layers.image import CELL, Image
 from megak3.model import K3Config, Model
 from megak3.parallel.collectives import all_gather, own_share
@@ -135,7 +136,7 @@ def why_not_graphs(model: Model, draft: int) -> str | None:
     if model.head.weight.dtype == torch.float64 or forced_backend() == "reference":
         return "the reference kernels read from the GPU"
     units = model.units if draft else [*model.units[:-1], model.head.mix]
-    if custom := [x for unit in units for x in unit.modules() if not _is_ours(x)]:
+    if custom := [x for unit in units for x in unit.modules() if not is_stock(x)]:
         return f"{type(custom[0]).__name__} is custom, patched or hooked, and a graph would skip its Python"
     return None
 
@@ -146,7 +147,7 @@ def check_caches(model: Model, draft: int, longest: int) -> None:
     Declarations cannot show that a subclass, a wrapper or a feed-forward layer mixes tokens on the side.
     A window shows only in a text that outgrows it, so a second trial ends at this engine's `longest` text.
     """
-    custom = [each for each in _layers(model, draft) if not all(map(_is_ours, each[1].modules()))]
+    custom = [each for each in _layers(model, draft) if not all(map(is_stock, each[1].modules()))]
     if not custom:
         return
     mesh, error = model.mesh, None
@@ -167,13 +168,6 @@ def check_caches(model: Model, draft: int, longest: int) -> None:
 
 def _is_ragged(mixer: Mixer) -> bool:
     return bool(vars(type(mixer)).get("ragged"))
-
-
-def _is_ours(module: nn.Module) -> bool:
-    """Neither another class, nor a replaced `forward`, nor a hook."""
-    homes = type(module).__module__, getattr(module.forward, "__globals__", {}).get("__name__", "")
-    changed = "forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks
-    return not changed and all(home.startswith(("megak3.", nn.Module.__module__)) for home in homes)
 
 
 def _layers(model: Model, draft: int) -> Iterator[tuple[str, nn.Module, int]]:

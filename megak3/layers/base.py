@@ -53,6 +53,13 @@ class Layer(nn.Module):
         return _size_of_contents(self)
 
 
+def is_stock(module: nn.Module) -> bool:
+    """Neither another class, nor a replaced `forward`, nor a hook."""
+    homes = type(module).__module__, getattr(module.forward, "__globals__", {}).get("__name__", "")
+    changed = "forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks
+    return not changed and all(home.startswith(("megak3.", nn.Module.__module__)) for home in homes)
+
+
 def _size_of_contents(module: nn.Module) -> Size:
     """Layers speak for themselves, also from inside a container such as `nn.ModuleList`."""
     size = sum(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from megak3.kernels.attention import mla_attention
+from megak3.kernels.capture import eagerly
 from megak3.kernels.linear import linear, linears, shared_input
 from megak3.kernels.norm import rms_norm, sigmoid_gate
 from megak3.kernels.packing import Packing
@@ -114,8 +115,11 @@ class GatedMLA(Mixer):
         kv, wide_output = rebuildable(self.up_keys_and_values, latent), self.config.wide_output and not cache
         o, peak = mla_attention(q, kv, shared_key, batch.packing, wide_output=wide_output)
         if self.training and not batch.replay:
-            self.peak = peak if self.peak is None else torch.maximum(self.peak, peak)
+            eagerly(self._note_peak, peak)
         return o
+
+    def _note_peak(self, peak: Tensor) -> None:
+        self.peak = torch.maximum(peak if self.peak is None else self.peak, peak)  # never `peak` itself
 
     def _absorbed_attention(self, q: Tensor, row: Packing, cache: LayerCache) -> Tensor:
         """All heads attend to the latents themselves: the up-projection moves to the query and the output."""

@@ -67,7 +67,7 @@ def layout_name(layout: Layout, world_size: int) -> str:
 def _measure(load: Callable[[], Recipe], layout: Layout, repeats: int) -> Row:
     """One step warms up, `repeats` are timed whole, and a last one is timed in parts."""
     recipe, weights = with_initial_weights(load())
-    recipe = replace(recipe, layout=layout, steps=max(recipe.steps, repeats + 2))
+    recipe = replace(recipe, layout=layout, steps=max(recipe.steps, repeats + 2), cuda_graphs=False)
     device = pick_device(recipe.device)
     watch = Stopwatch(device)
     mesh = Mesh(layout, dist.get_world_size(), dist.get_rank(), device=device, connect=True, meter=watch)

@@ -45,11 +45,11 @@ def price(cluster: Cluster, group: Group, sent: int, collective: Any, args: tupl
 def alone(recipe: Recipe, images: ImageLoad = USUAL_IMAGES) -> Recipe:
     """For a rank without peers or data. A curriculum is at its last stage.
 
-    Symmetric memory needs peers, so collectives replace it.
+    Symmetric memory needs peers, so collectives replace it. Graphs would hide the units.
     """
     if recipe.feed is not TextFeed and not isinstance(recipe.objective, NextToken):
         raise ConfigError("a recipe with its own feed and objective cannot be planned; use `megak3 profile`")
     recipe = recipe.at(recipe.last_step)
     if (layout := recipe.layout).dispatch == "symmetric":
         layout = replace(layout, dispatch="balanced", balance_tolerance=0.0)
-    return replace(recipe, feed=partial(ImageFeed, images), layout=layout)
+    return replace(recipe, feed=partial(ImageFeed, images), layout=layout, cuda_graphs=False)

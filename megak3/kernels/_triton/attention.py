@@ -10,6 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from megak3.kernels._triton import attention_kernels as kernels
 from megak3.kernels.backend import chip, report_slow_path, upload
+from megak3.kernels.capture import eagerly
 from megak3.kernels.packing import Packing
 
 GROUP = 4  # heads in flight together: few enough for their keys to stay in the L2 cache
@@ -84,31 +85,28 @@ def choose_kernels(q: Tensor, widths: tuple[int, int, int], causal: bool) -> tup
     return HOPPER, gluon
 
 
-class Attention(torch.autograd.Function):
-    """Returns the output, and each head's largest log-sum-exp."""
+class Call(NamedTuple):
+    """Both passes of one call, each filling in its results."""
 
-    @staticmethod
-    def forward(
-        ctx: Any,
-        q: Tensor,
-        kv: Tensor,
-        shared_key: Tensor,
-        q_packing: Packing,
-        k_packing: Packing,
-        causal: bool,
-        wide_output: bool,
-        spill_bytes: int,
-    ) -> tuple[Tensor, Tensor]:
-        (tokens, heads, width), shared = q.shape, shared_key.shape[1]
-        value = kv.shape[2] + shared - width
-        tilings, gluon = choose_kernels(q, (width - shared, shared, value), causal)
-        plan = q_packing.derived(
-            ("attention", k_packing.lengths, causal, tilings.block, q.device),
-            lambda: make_plan(q_packing, k_packing, causal, tilings.block, q.device),
+    q_packing: Packing
+    k_packing: Packing
+    causal: bool
+    tilings: Tilings
+    gluon: bool
+    spill_bytes: int
+
+    def plan(self, device: torch.device) -> Plan:
+        choices = self.causal, self.tilings.block, device
+        return self.q_packing.derived(
+            ("attention", self.k_packing.lengths, *choices),
+            lambda: make_plan(self.q_packing, self.k_packing, *choices),
         )
-        out = q.new_empty(tokens, heads, value)
-        wide_out = torch.empty_like(out, dtype=torch.float32) if wide_output and q.itemsize < 4 else None
-        lse = q.new_empty(heads, tokens, dtype=torch.float32)
+
+    def forward(
+        self, inputs: tuple[Tensor, ...], out: Tensor, wide_out: Tensor | None, lse: Tensor, peak: Tensor
+    ) -> None:
+        (q, kv, shared_key), (row, _, causal, tilings, gluon, _) = inputs, self
+        (tokens, heads, width), plan = q.shape, self.plan(q.device)
         group = math.gcd(heads, GROUP)
         grid = (plan.slots * group, heads // group)
         arguments = (out, wide_out, lse, plan.query_jobs, tokens, width**-0.5, heads, group)
@@ -119,20 +117,12 @@ class Attention(torch.autograd.Function):
         else:
             operands = _operands(q, kv, shared_key, tilings.block, tilings.forward.step)
             kernels.forward[grid](*operands, *arguments, causal, **tilings.forward.options)
-        peak = (lse.where(q_packing.real, -torch.inf) if q_packing.padding else lse).amax(1)
-        ctx.mark_non_differentiable(peak)
-        ctx.save_for_backward(q, kv, shared_key, out if wide_out is None else wide_out, lse)
-        ctx.choices = (plan, causal, tilings, gluon, spill_bytes)
-        return out, peak
+        torch.amax(lse.where(row.real, -torch.inf) if row.padding else lse, 1, out=peak)
 
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        q, kv, shared_key, out, lse = ctx.saved_tensors
-        plan, causal, tilings, gluon, spill_bytes = ctx.choices
-        (tokens, heads, width), block = q.shape, tilings.block
-        d_out = _addressable(d_out)
-        d_q, d_kv = q.new_empty(q.shape), q.new_empty(kv.shape)
-        d_shared = q.new_empty(len(kv), heads, shared_key.shape[1])
+    def backward(self, saved: tuple[Tensor, ...], d_out: Tensor, grads: tuple[Tensor, ...]) -> None:
+        (q, kv, shared_key, out, lse), (d_q, d_kv, d_shared) = saved, grads
+        *_, causal, tilings, gluon, spill_bytes = self
+        (tokens, heads, width), block, plan = q.shape, tilings.block, self.plan(q.device)
         stats = lse.new_empty(heads * 2 * plan.slots * block)
         kernels.row_statistics[plan.slots * heads,](
             *(_tiles(out, block), _tiles(d_out, block), lse.contiguous(), stats),
@@ -177,6 +167,41 @@ class Attention(torch.autograd.Function):
             kernels.backward_queries[plan.slots * group, batch // group](
                 *for_queries, d_q, plan.query_jobs, *common, causal, **queries.options
             )
+
+
+class Attention(torch.autograd.Function):
+    """Returns the output, and each head's largest log-sum-exp."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        kv: Tensor,
+        shared_key: Tensor,
+        q_packing: Packing,
+        k_packing: Packing,
+        causal: bool,
+        wide_output: bool,
+        spill_bytes: int,
+    ) -> tuple[Tensor, Tensor]:
+        (tokens, heads, width), shared = q.shape, shared_key.shape[1]
+        value = kv.shape[2] + shared - width
+        tilings, gluon = choose_kernels(q, (width - shared, shared, value), causal)
+        ctx.call = Call(q_packing, k_packing, causal, tilings, gluon, spill_bytes)
+        out = q.new_empty(tokens, heads, value)
+        wide_out = torch.empty_like(out, dtype=torch.float32) if wide_output and q.itemsize < 4 else None
+        lse, peak = (q.new_empty(shape, dtype=torch.float32) for shape in ((heads, tokens), (heads,)))
+        eagerly(ctx.call.forward, (q, kv, shared_key), out, wide_out, lse, peak)
+        ctx.mark_non_differentiable(peak)
+        ctx.save_for_backward(q, kv, shared_key, out if wide_out is None else wide_out, lse)
+        return out, peak
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        q, kv, shared_key, *_rest = saved = ctx.saved_tensors
+        d_q, d_kv = q.new_empty(q.shape), q.new_empty(kv.shape)
+        d_shared = q.new_empty(len(kv), q.shape[1], shared_key.shape[1])
+        eagerly(ctx.call.backward, saved, _addressable(d_out), (d_q, d_kv, d_shared))
         return d_q, d_kv, d_shared.sum(1), None, None, None, None, None
 
 

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from megak3.kernels._triton.shared import cdiv, pick, sigmoid
 from megak3.kernels.backend import upload
+from megak3.kernels.capture import eagerly
 
 BLOCK, UNROLL = tl.constexpr(512), tl.constexpr(4)  # channels per program; tokens per step
 FORWARD_STRIP, BACKWARD_STRIP = 32, 125  # backward walks three tokens further
@@ -145,20 +146,30 @@ def _launch(kernel, x, weight, history, strips, parts, *results):
     kernel[grid](x, x.stride(0), weight, history, strips, parts, *results, width)
 
 
+def _forward(x, weight, history, packing, outs):
+    _launch(_conv_forward, x, weight, history, _strips(packing, FORWARD_STRIP), outs)
+
+
+def _backward(x, weight, history, packing, d_outs, dx, d_weight):
+    strips = _strips(packing, BACKWARD_STRIP)
+    d_weights = d_weight.new_empty(len(strips), *d_weight.shape)
+    _launch(_conv_backward, x, weight, history, strips, d_outs, dx, d_weights)
+    torch.sum(d_weights, 0, out=d_weight)
+
+
 class ShortConv(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, weight, history, packing, splits):
         outs = tuple(x.new_empty(len(x), x.shape[1] // splits) for _ in range(splits))
-        _launch(_conv_forward, x, weight, history, _strips(packing, FORWARD_STRIP), outs)
+        eagerly(_forward, x, weight, history, packing, outs)
         ctx.packing, ctx.weight = packing, weight
         ctx.save_for_backward(x, history)
         return outs
 
     @staticmethod
     def backward(ctx, *d_outs):
-        (x, history), strips = ctx.saved_tensors, _strips(ctx.packing, BACKWARD_STRIP)
-        dx = x.new_empty(3 + len(x), x.shape[1])
-        d_weights = x.new_empty(len(strips), 4, x.shape[1], dtype=torch.float32)
+        x, history = ctx.saved_tensors
+        dx, d_weight = x.new_empty(3 + len(x), x.shape[1]), x.new_empty(4, x.shape[1], dtype=torch.float32)
         d_outs = tuple(d_out.contiguous() for d_out in d_outs)
-        _launch(_conv_backward, x, ctx.weight, history, strips, d_outs, dx, d_weights)
-        return dx[3:], d_weights.sum(0).T, None if history is None else dx[:3], None, None
+        eagerly(_backward, x, ctx.weight, history, ctx.packing, d_outs, dx, d_weight)
+        return dx[3:], d_weight.T, None if history is None else dx[:3], None, None

@@ -63,7 +63,7 @@ def kda(
         raise ValueError(f"q has shape {tuple(q.shape)}; expected [tokens, heads, dim]")
     _, heads, dim = q.shape
     rows = (packing.tokens, heads, dim)
-    expected = {
+    expected: dict[str, tuple[Tensor, tuple[int, ...]]] = {
         "q": (q, rows),
         "k": (k, rows),
         "v": (v, rows),
@@ -71,10 +71,11 @@ def kda(
         "beta": (beta, rows[:2]),
         "a_log": (a_log, (heads,)),
         "dt_bias": (dt_bias, (heads * dim,)),
-        "initial_state": (initial_state, (len(packing.lengths), heads, dim, dim)),
     }
+    if initial_state is not None:
+        expected["initial_state"] = initial_state, (len(packing.lengths), heads, dim, dim)
     for name, (tensor, shape) in expected.items():
-        if tensor is not None and tensor.shape != torch.Size(shape):
+        if tensor.shape != shape:
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected {shape}")
     if lower_bound is not None and not lower_bound < 0:
         raise ValueError(f"lower_bound={lower_bound} must be negative, or None for the softplus gate")
@@ -90,15 +91,14 @@ def kda(
     path = _path(q, beta, lower_bound)
     if backend == "meta":
         return _cost(path, [q, k, v, gate, beta, a_log, dt_bias], initial_state, packing, relay, return_state)
-    from megak3.kernels.kda._fused import FusedKDA, dense
-    from megak3.kernels.kda._segments import Segments
+    from megak3.kernels.kda._fused import Call, FusedKDA, dense
 
     layout = (heads, chip(q.device).processors, path.worth_splitting)
-    segments = Segments(q, packing.derived(("kda plan", *layout), lambda: make_plan(packing, *layout)))
-    make = partial(_launcher(path), segments, None if lower_bound is None else float(lower_bound))
+    plan = partial(packing.derived, ("kda plan", *layout), lambda: make_plan(packing, *layout))
+    make = partial(_launcher(path), None if lower_bound is None else float(lower_bound))
     first = None if initial_state is None else dense(initial_state.float())
     inputs = map(dense, (q, k, v, gate, beta, a_log.float(), dt_bias.float()))
-    return FusedKDA.apply(make, segments, relay, return_state, first, *inputs)
+    return FusedKDA.apply(Call(make, plan, relay, return_state), first, *inputs)
 
 
 def _path(q: Tensor, beta: Tensor, lower_bound: float | None) -> Path:

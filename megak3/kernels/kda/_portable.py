@@ -1,7 +1,7 @@
 """Launches the Triton kernels, which run on any GPU since Ampere."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -23,11 +23,11 @@ class Portable:
     """Prepares all chunks at once, and then scans them. See `Kernels`."""
 
     def __init__(
-        self, segments: Segments, lower_bound: float | None, inputs: Sequence[Tensor], backward: bool
+        self, lower_bound: float | None, segments: Segments, inputs: Sequence[Tensor], backward: bool
     ) -> None:
         q, k, self.v, *rest = inputs
         self.segments, self.bounded, self.gpu = segments, is_bounded(lower_bound), chip(q.device)
-        self.per_token, self.inputs = (q, k, *rest[:2]), (q, k, *rest, segments.plan.chunks, lower_bound)
+        self.inputs = (q, k, *rest, segments.plan.chunks, lower_bound)
         self.sizes = {"H": segments.heads, "D": segments.dim}
         self.warps = segments.dim // 16  # one for each 16 rows of a tile
         self.grid = (segments.chunks * segments.heads,)
@@ -48,27 +48,30 @@ class Portable:
     def summarize(self, transitions: Tensor, added: Tensor) -> None:
         self._scan(last=added, transitions=transitions)
 
-    def output(self, first: Tensor | None, last: Tensor | None) -> Tensor:
-        self._scan(first=first, last=last, out=(out := torch.empty_like(self.v)))
-        return out
+    def output(self, first: Tensor | None, last: Tensor | None, out: Tensor) -> None:
+        self._scan(first=first, last=last, out=out)
 
     def summarize_back(self, d_out: Tensor, added: Tensor) -> None:
         self._scan_back(d_out, d_first=added)
 
     def gradients(
-        self, d_out: Tensor, first: Tensor | None, d_last: Tensor | None, d_first: Tensor | None
-    ) -> Sequence[Tensor]:
+        self,
+        d_out: Tensor,
+        first: Tensor | None,
+        d_last: Tensor | None,
+        d_first: Tensor | None,
+        room: Callable[[int], Tensor],
+    ) -> tuple[Tensor, Tensor]:
         per_chunk, dim = self.segments.per_chunk, self.segments.dim
         states, written = per_chunk(dim, dim), per_chunk(CHUNK, dim)
         self._scan(first=first, solves=self.solves, states=states, written=written)
         del self.solves
-        d_v, d_states = torch.empty_like(self.v), torch.empty_like(states)
+        d_v, d_states = room(2), torch.empty_like(states)
         self._scan_back(d_out, d_last=d_last, d_first=d_first, d_v=d_v, d_states=d_states)
         del self.prepared
 
-        d_q, d_k, *rest = (torch.empty_like(x) for x in self.per_token)
-        rest += (per_chunk(dim, dtype=torch.float32) for _ in range(2))
-        tensors = (d_out, d_v, written, states, d_states, d_q, d_k, *rest)
+        d_a_log, d_dt_bias = (per_chunk(dim, dtype=torch.float32) for _ in range(2))
+        tensors = (d_out, d_v, written, states, d_states, *map(room, (0, 1, 3, 4)), d_a_log, d_dt_bias)
         if self.bounded:
             constants, ahead = (self.signs, self.later), self.gpu.processors
             gradients[self.grid](
@@ -80,7 +83,7 @@ class Portable:
             any_decay.gradients[self.grid](
                 *self.inputs, self.spans, *tensors, **self.sizes, UNROLL=unroll, num_stages=1
             )
-        return d_q, d_k, d_v, *rest
+        return d_a_log, d_dt_bias
 
     def _scan(self, **given: Tensor | None) -> None:
         unused = dict.fromkeys(("solves", "first", "last", "transitions", "out", "states", "written"))

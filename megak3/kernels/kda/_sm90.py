@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 
 import torch
@@ -49,7 +49,7 @@ class Hopper:
     """Every launch prepares the chunks anew, in shared memory. See `Kernels`."""
 
     def __init__(
-        self, segments: Segments, lower_bound: float, inputs: Sequence[Tensor], backward: bool
+        self, lower_bound: float, segments: Segments, inputs: Sequence[Tensor], backward: bool
     ) -> None:
         self.segments, self.lower_bound, self.inputs = segments, lower_bound, inputs
         q, k, v, gate, beta, a_log, dt_bias = inputs
@@ -60,21 +60,24 @@ class Hopper:
     def summarize(self, transitions: Tensor, added: Tensor) -> None:
         self._launch(Job.TRANSITIONS, incoming=self.v, last=added, transitions=transitions)
 
-    def output(self, first: Tensor | None, last: Tensor | None) -> Tensor:
-        out = torch.empty_like(self.inputs[2])
+    def output(self, first: Tensor | None, last: Tensor | None, out: Tensor) -> None:
         self._launch(Job.OUTPUT, incoming=self.v, outgoing=out.flatten(1), first=first, last=last)
-        return out
 
     def summarize_back(self, d_out: Tensor, added: Tensor) -> None:
         self._launch(Job.BACK, incoming=d_out.flatten(1), last=added)
 
     def gradients(
-        self, d_out: Tensor, first: Tensor | None, d_last: Tensor | None, d_first: Tensor | None
-    ) -> Sequence[Tensor]:
+        self,
+        d_out: Tensor,
+        first: Tensor | None,
+        d_last: Tensor | None,
+        d_first: Tensor | None,
+        room: Callable[[int], Tensor],
+    ) -> tuple[Tensor, Tensor]:
         segments = self.segments
         states, written = (segments.per_chunk(rows, segments.dim) for rows in (segments.dim, CHUNK))
         self._launch(Job.STATES, incoming=self.v, outgoing=written, states=states, first=first)
-        *per_channel, d_beta = (torch.empty_like(x) for x in self.inputs[:5])
+        *per_channel, d_beta = map(room, range(5))
         d_q, d_k, d_v, d_gate = (x.flatten(1) for x in per_channel)
         d_a_log, d_dt_bias = self.inputs[5].new_empty(2, segments.count, segments.heads, segments.dim)
         self._launch(
@@ -82,7 +85,7 @@ class Hopper:
             first=d_last, last=d_first, d_q=d_q, d_k=d_k, d_gate=d_gate, d_beta=d_beta,
             d_a_log=d_a_log, d_dt_bias=d_dt_bias,
         )  # fmt: skip
-        return *per_channel, d_beta, d_a_log, d_dt_bias
+        return d_a_log, d_dt_bias
 
     def _launch(self, job: Job, **given: Tensor | None) -> None:
         device, heads, tensors = self.segments.device, self.segments.heads, given | self.common
