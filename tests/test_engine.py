@@ -13,19 +13,20 @@ from megak3.errors import ConfigError, TrainingError
 from megak3.inference import Engine, Request, Sample, Sampling, generate
 from megak3.inference.pool import Geometry, Pool
 from megak3.inference.prefixes import PrefixCache, Text
+from megak3.inference.runner import Padded
 from megak3.inference.scheduler import Job, Scheduler
 from megak3.kernels.packing import Packing
 from megak3.layers import Batch, Cached, CacheSpec
 from megak3.layers.batch import VisualTokens
 from megak3.layers.image import Grid, Image, Window
-from megak3.model import K3_SMALL, LoraConfig, build_model, k3_block
+from megak3.model import K3_SMALL, K3_TINY, LoraConfig, build_model, k3_block
 from megak3.parallel import Mesh
 from megak3.parallel.init import initialize
 from megak3.parallel.sharding import materialize, pieces_of
 from tests.equivalence import RaggedFeed
 from tests.ranks import run_ranks
 from tests.test_custom_layers import convolution_block, example_block
-from tests.test_generation import FEW_TOKENS, SMALL
+from tests.test_generation import FEW_TOKENS, OTHER_FORMS, SMALL
 from tests.test_vision import TOWER
 
 
@@ -392,6 +393,18 @@ def test_a_few_fixed_shapes_serve_every_decoding_pass(draft, monkeypatch):
     assert {shape.rows for shape in padded.runner.graphs.functions} <= {1, 2, 4, 8}
 
 
+@pytest.mark.parametrize(("config", "draft"), [(SMALL, 0), (FEW_TOKENS, 2), (OTHER_FORMS, 0)])
+def test_short_pieces_are_padded_to_fixed_shapes_and_leave_no_trace(config, draft, monkeypatch):
+    monkeypatch.setattr("megak3.inference.runner.SHORTEST_BUCKET", 32)
+    monkeypatch.setattr("megak3.inference.runner.SHORTEST_PIECE", 4)
+    model = model_of(config)
+    engine = engine_of(model, cache_tokens=3000, max_length=120, draft=draft)
+    engine.runner.graphs = Replayed()
+    for request, tokens, logprobs, _, _ in converse(engine, seed=1, people=4, turns=2):
+        assert_uncached(model, request, tokens, logprobs)
+    assert len([shape for shape in engine.runner.graphs.functions if isinstance(shape, Padded)]) > 1
+
+
 def test_a_bad_request_is_refused_and_disturbs_nothing():
     engine, good = engine_of(model_of(SEEING), max_length=20), Request([1] * 8, 2)
     for changes, message in [
@@ -446,13 +459,25 @@ def test_generate_prefills_a_large_batch_in_pieces(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("draft", "changes"), [(0, {}), (3, {}), (0, {"lora": LoraConfig(rank=16)}), (0, {"fp8": True})]
+    ("draft", "changes"),
+    [
+        (0, {}),
+        (3, {}),
+        (0, {"lora": LoraConfig(rank=16)}),
+        (0, {"lora": LoraConfig(rank=16, packed=True)}),
+        (0, {"lora": LoraConfig(rank=16, packed=True, targets=("attention",))}),
+        (0, {"qat": True}),
+        (0, {"fp8": True}),
+    ],
+    ids=["plain", "draft", "adapters", "packed adapters", "packed", "qat", "fp8"],
 )
 def test_graphs_give_the_eager_steps_tokens(draft, changes, caplog):
     config = replace(K3_SMALL, num_layers=4, mtp=bool(draft))
     trainer = Trainer(Recipe(config, feed=RaggedFeed, **changes), Mesh(device="cuda"))
     trainer.initialize()
     model, found = trainer.model, []
+    for factor in (x for name, x in model.named_parameters() if name.endswith(".b")):
+        factor.data.normal_(std=0.01)  # or the adapters would add nothing
     for captured in (False, True):
         engine = engine_of(model, cache_tokens=20_000, host_tokens=100_000, block=64, draft=draft)
         graphs = engine.runner.graphs
@@ -490,3 +515,43 @@ def test_graphs_give_the_eager_steps_tokens(draft, changes, caplog):
     else:
         assert "slow path" not in caplog.text
         assert (uncached(model) - cached).abs().median(1).values.max() < 0.1
+
+
+@pytest.mark.gpu
+def test_graphs_outlive_an_update_in_place_and_sleep_frees_the_cache():
+    trainer = Trainer(Recipe(replace(K3_SMALL, num_layers=4), feed=RaggedFeed), Mesh(device="cuda"))
+    trainer.initialize()
+    model, requests = trainer.model, [Request(list(b"Some text. " * n), 6, routes_from=0) for n in (1, 2)]
+
+    def results(engine):
+        engine.invalidate()
+        return [(x.tokens, x.logprobs, x.routes.tolist()) for x in finish(engine, *requests)]
+
+    def new_engine():
+        return Engine(model, sequences=8, max_length=256, routes=True)
+
+    engine = new_engine()
+    before, _ = results(engine), results(engine)
+    captured = dict(engine.runner.graphs._captured)
+    assert any(isinstance(shape, Padded) for shape in captured)
+    for weight in model.parameters():
+        weight.data.mul_(1.1)
+    after = results(engine)
+    assert after == results(new_engine()) != before
+    assert all(engine.runner.graphs._captured[key] is graph for key, graph in captured.items())
+    held, size = torch.cuda.memory_allocated(), engine.cache.pool.memory.nbytes
+    engine.sleep()
+    assert torch.cuda.memory_allocated() <= held - size
+    engine.wake()
+    assert results(engine) == after
+
+
+@pytest.mark.gpu
+def test_slow_paths_run_in_graphs_too():
+    config = replace(K3_TINY, num_layers=2, kda=replace(K3_TINY.kda, conv_taps=3))
+    (trainer := Trainer(Recipe(config, feed=RaggedFeed), Mesh(device="cuda"))).initialize()
+    engine, found = engine_of(trainer.model, cache_tokens=20_000, block=64), []
+    for _ in range(3):  # from Python, captured, and replayed
+        engine.invalidate()
+        found.append([(x.tokens, x.logprobs) for x in finish(engine, Request(range(20), 3))])
+    assert found[0] == found[1] == found[2]

@@ -1,6 +1,7 @@
 """Cached and speculative generation against the full forward pass, and the draft model's training."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,14 +11,16 @@ from megak3.engine.launch import join_job
 from megak3.engine.trainer import Trainer
 from megak3.errors import ConfigError
 from megak3.inference import Engine, Request
+from megak3.kernels.few_experts import few_experts
 from megak3.kernels.kda import kda
 from megak3.kernels.kda.step import kda_steps
 from megak3.kernels.packing import Packing
-from megak3.layers import IGNORE, KDAConfig, MLAConfig
+from megak3.layers import IGNORE, KDAConfig, MLAConfig, MoEConfig, moe
 from megak3.layers.moe import Router
-from megak3.model import K3_SMALL
+from megak3.model import K3_SMALL, LoraConfig
 from megak3.parallel import Mesh
 from megak3.posttrain import Sample, Sampling, draft, draft_training, generate
+from tests.compare import relative_error
 from tests.equivalence import MICRO, RECIPE, difference_from_one_process, row
 from tests.ranks import run_ranks
 
@@ -282,3 +285,21 @@ def test_arguments_that_the_first_release_took_still_work(monkeypatch):
     monkeypatch.setattr("megak3.inference.generation._room", lambda *_: 6)
     with pytest.raises(ConfigError, match="filled the cache's 6 tokens"):
         tokens(stop=())
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"qat": True}, {"lora": LoraConfig(1, targets=("mlp",), packed=True)}]
+)
+def test_the_kernels_for_few_tokens_compute_what_the_layer_does(changes, fused, monkeypatch):
+    config = replace(MICRO, num_layers=2, mla_layers=(), moe=MoEConfig(4, 2, expert_width=32, latent_size=32))
+    trainer = Trainer(replace(RECIPE, model=config, dtype="float32", **changes), Mesh(device=fused))
+    monkeypatch.setenv("MEGAK3_KERNELS", "reference")
+    trainer.initialize()
+    layer, x = trainer.model.units[4].body, torch.randn(2, 24, generator=torch.Generator().manual_seed(0))
+    batch, calls = row([2], 0).to(fused), []
+    with trainer.model.inference():
+        expected = layer(x.to(fused), batch)
+        monkeypatch.setenv("MEGAK3_KERNELS", "triton")
+        monkeypatch.setattr(moe, "few_experts", lambda *args: calls.append(1) or few_experts(*args))
+        actual = layer(x.to(fused), replace(batch, cache=SimpleNamespace(routed=lambda *_: None)))
+    assert calls and relative_error(actual, expected) < 1e-5

@@ -41,13 +41,17 @@ from megak3.kernels import (
 )
 from megak3.kernels._triton import mapped
 from megak3.kernels._triton import routes as route_kernels
+from megak3.kernels.activation import Activation
 from megak3.kernels.attention import full_attention
 from megak3.kernels.balance import balance
+from megak3.kernels.conv_step import conv_decode, keep_tails
+from megak3.kernels.few_experts import few_experts
 from megak3.kernels.kda import kda
 from megak3.kernels.kda.step import deferred, kda_decode, kda_steps
 from megak3.kernels.loss import logit_statistics
 from megak3.kernels.packing import Packing
 from megak3.kernels.paged import Paged, paged_attention
+from megak3.kernels.sampling import pick, tempered
 from megak3.model import K3
 
 SHARED_KIB = {80: 163, 89: 99, 100: 227, 120: 99}  # A100; L40S and RTX 40; B200; RTX 50
@@ -114,6 +118,15 @@ def decoding() -> None:
         kda_decode(inputs, *gates, states, pages, -5.0, replay=replay, tentative=count > 1)
         latents = Paged(new(2, 64, 576), whole(2, 64).long(), pages, 4096)
         paged_attention(new(2 * count, 96, 576), latents, Packing([count] * 2), 512, 0.1)
+        conv_decode(
+            x := new(2, count, 384), wide(384, 4), tails := new(2, 3, 384), pages, 3, tentative=count > 1
+        )
+        keep_tails(x, tails, pages, pages)
+    plain = [lora_experts.Stack(new(16, rows, 512)) for rows in (1024, 512)]
+    for stacks in (plain, [lora_experts.Stack(*mxfp4.quantize(x.values)) for x in plain]):
+        for tokens in (1, 8, 64):
+            few_experts(new(tokens, 512), whole(tokens, 2), wide(tokens, 2), *stacks, Activation())
+    pick(tempered(wide(2, 1, K3.vocab_size), wide(2).double())[:, 0], wide(2).double())
 
 
 def dispatch() -> None:

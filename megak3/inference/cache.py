@@ -56,6 +56,8 @@ class Pass:
     tentative: bool = False
     shift: int = 0
     """Added to each sequence's start."""
+    counts: Tensor | None = None
+    """How many of each sequence's new tokens are real, if the others only pad the pass to a fixed shape."""
     written: set[Key] = field(default_factory=set, init=False)
     again: list[Callable[[Tensor], None]] = field(default_factory=list, init=False)
     routes: dict[int, Tensor] = field(default_factory=dict, init=False)
@@ -117,6 +119,10 @@ class Pass:
         return self.starts[sequence] + within
 
     @cached_property
+    def padding(self) -> Tensor | None:
+        return None if self.counts is None else self._tokens[1] >= self.counts[self._tokens[0]]
+
+    @cached_property
     def places(self) -> tuple[Tensor, Tensor]:
         """Each token's page, and its row there."""
         size = self.pool.geometry.page_tokens
@@ -145,6 +151,10 @@ class _LayerCache:
     @property
     def positions(self) -> Tensor:
         return self.now.positions
+
+    @property
+    def padding(self) -> Tensor | None:
+        return self.now.padding
 
     def append(self, name: str, rows: Tensor) -> None:
         rows = self._checked("per_token", name, rows, self.now.packing.tokens)
@@ -175,9 +185,9 @@ class _LayerCache:
         def store(state: Tensor) -> None:
             pool[pages] = self._checked("per_sequence", name, state, self.sequences)
 
-        output, after = step(before := pool[pages], None)
+        output, after = step(before := pool[pages], self.now.counts)
         if self.tentative:  # the step's inputs are far smaller than a state for each token
-            self.now.again.append(lambda counts: store(step(before, counts)[1]))
+            self.later(lambda counts: store(step(before, counts)[1]))
         else:
             store(after)
         return output
@@ -187,6 +197,9 @@ class _LayerCache:
             raise ConfigError(f"{self.name} must set {name!r} with cache.start if cache.prefill")
         self._declared("per_sequence", name)
         return self.now.state(self._claim(name))
+
+    def later(self, keep: Callable[[Tensor], None]) -> None:
+        self.now.again.append(keep)
 
     def defer(self, name: str, rows: Tensor) -> None:
         rows = self._checked("per_draft", name, rows, self.now.packing.tokens)

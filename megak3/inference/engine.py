@@ -19,11 +19,13 @@ from megak3.inference.request import Output, Request
 from megak3.inference.runner import Runner
 from megak3.inference.scheduler import Job, Piece, Scheduler
 from megak3.inference.stages import ModelCopy, geometry_of, largest, peers
+from megak3.inference.table import bucket
 from megak3.kernels.backend import report_slow_path
 from megak3.model import Model
 
 GPU_SHARE = 0.7  # of the free memory, for a cache of no stated size; passes and logits need the rest
 PIECE = 8192  # tokens
+GPU_PIECE = 2**25  # tokens × hidden size, so that a pass takes the GPU longer than its launches take the host
 CPU_BYTES = 2**30
 HOST_SHARE = 0.25  # of the memory, at most, for a cache on the CPU whose need is known
 
@@ -59,7 +61,7 @@ class Engine:
         max_length: The most tokens in a prompt and its continuation, if fewer than the cache has room for.
         draft: The MTP layer proposes this many tokens at a time, which leaves the distribution as it is.
         block: Tokens between the hashes of a text, where its state is saved.
-        piece: The most tokens that one step prefills.
+        piece: The most tokens that one step prefills. By default 8,192, and more for a narrow model on a GPU.
         batch: The most sequences in one decoding pass. A step takes as many passes as it needs.
         eager_prefill: Each step prefills all that has room, piece by piece, and decoding waits for that.
         graphs: On a GPU, decode in CUDA graphs.
@@ -80,7 +82,7 @@ class Engine:
         max_length: int | None = None,
         draft: int = 0,
         block: int = 512,
-        piece: int = PIECE,
+        piece: int | None = None,
         batch: int = 256,
         eager_prefill: bool = False,
         graphs: bool = True,
@@ -99,7 +101,10 @@ class Engine:
         ):
             raise ConfigError("give each cache one size, in tokens, bytes or sequences, and not below 0")
         check_generation(model, draft)
-        self.model, self.block, self.piece, self.batch = model, block, piece, batch
+        self.model, self.block, self.batch = model, block, batch
+        self.piece = piece or (
+            gpu_piece(model.config.hidden_size) if model.mesh.device.type == "cuda" else PIECE
+        )
         self.vocabulary = min(vocabulary or model.config.vocab_size, model.config.vocab_size)
         mesh, geometry = model.mesh, geometry_of(model, draft, min(block, GRAIN), routes=routes)
         self.routes, self._elastic, self._asleep = routes, not (cache_tokens or cache_bytes), False
@@ -260,6 +265,11 @@ class Engine:
         """With empty ones, up to the number that any rank runs which may need this rank's experts."""
         (most,) = largest([len(passes)], self.model.mesh.device, peers(self.model.mesh))
         return passes + [()] * (most - len(passes))
+
+
+def gpu_piece(hidden_size: int) -> int:
+    """The tokens that a step prefills by default."""
+    return max(PIECE, GPU_PIECE // bucket(max(hidden_size, 2048)))
 
 
 def pages_within(model: Model, geometry: Geometry, size: int | None) -> int:

@@ -101,6 +101,10 @@ class Pool:
     def copy(self, source: int, target: int) -> None:
         self.memory[target].copy_(self.memory[source])
 
+    def clear(self, pages: Sequence[int]) -> None:
+        for page in pages:
+            self.memory[page].zero_()
+
     def save(self, page: int) -> Tensor:
         host = torch.empty(self.memory.shape[1], dtype=torch.uint8, pin_memory=self.memory.is_cuda)
         return host.copy_(self.memory[page], non_blocking=True)

@@ -1,34 +1,45 @@
 """The engine's three kinds of work: prefilling pieces, sampling first tokens, and decoding.
 
-Sampling and decoding get one table from the host and give one back. Between the two, nothing depends on a
-value that is on the device, so a `Shape` fixes every kernel launch.
+All but long pieces get one table from the host. From there on, nothing depends on a value that is on the
+device, so a shape fixes every kernel launch.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from megak3.inference.cache import Pass, Row
+from megak3.inference.cache import Pass, Row, page_table
 from megak3.inference.drafter import Drafter
 from megak3.inference.graphs import Graphs
 from megak3.inference.pool import Pool
 from megak3.inference.request import Output
-from megak3.inference.sampling import Settings, pick, verify
+from megak3.inference.sampling import truncated, verify
 from megak3.inference.scheduler import Job, Piece
 from megak3.inference.stages import HIDDEN, ModelCopy
 from megak3.inference.table import Shape, bucket, fields, prepare, read, report, table_of
 from megak3.kernels.backend import upload
 from megak3.kernels.packing import Packing
+from megak3.kernels.sampling import pick, tempered
 from megak3.layers.batch import Batch, VisualTokens
 from megak3.layers.image import Window
 from megak3.layers.vision import VisionTower
 
-SHORTEST_BUCKET = 1024  # tokens
+SHORTEST_BUCKET, SHORTEST_PIECE = 1024, 32  # tokens
+MOST_PADDED = 2**23  # tokens × hidden size; up to here, launching a pass takes longer than running it
+
+
+class Padded(NamedTuple):
+    """The shape of a pass over short pieces."""
+
+    rows: int
+    tokens: int
+    """In each row."""
+    longest: int
 
 
 class Runner:
@@ -48,6 +59,12 @@ class Runner:
 
     def prefill(self, pieces: Sequence[Piece]) -> None:
         """All of them start their texts, or none does. Without any, this rank only serves its experts."""
+        if self.graphs and (shape := self._padded(pieces)):
+            self.model.await_weights()
+            # A state of zeros is that of an empty text, so these go on as any others do.
+            self.pool.clear([x for job, _ in pieces if not job.cached for x in job.slots[: len(job.state)]])
+            self.graphs(shape, partial(self._prefill_padded, shape), self._padded_table(pieces, shape))
+            return
         fresh, counts = not (pieces and pieces[0].job.cached), [piece.tokens for piece in pieces]
         ids = np.concatenate([np.zeros(0, np.int64), *(job.text.ids(job.cached, n) for job, n in pieces)])
         while not counts or sum(counts) % self.multiple:
@@ -71,6 +88,36 @@ class Runner:
             pool[pages] = hidden[now.packing.offsets[:-1] + counts - 1]
         if self.drafter:
             self.drafter.follow(now, batch, sources, counts)
+
+    def _padded(self, pieces: Sequence[Piece]) -> Padded | None:
+        """None for pieces that no graph should take. A draft model has its own way to start a text."""
+        for job, _ in pieces:
+            shows = any(x.start + len(x.shown.cells) > job.cached for x in job.request.images)
+            if shows or (self.drafter and not job.cached):
+                return None
+        rows, tokens = bucket(len(pieces)), bucket(max(SHORTEST_PIECE, *(piece.tokens for piece in pieces)))
+        if rows * tokens * max(self.model.config.hidden_size, 2048) > MOST_PADDED:
+            return None
+        longest = SHORTEST_BUCKET
+        while longest < tokens + max(job.cached for job, _ in pieces):
+            longest *= 4  # few shapes: the kernel's time does not depend on this
+        return Padded(rows, tokens, longest)
+
+    def _padded_table(self, pieces: Sequence[Piece], shape: Padded) -> Tensor:
+        """Each row's count, its tokens and its pages."""
+        own = np.ones((shape.rows, 1 + shape.tokens), np.int64)
+        for line, (job, count) in zip(own, pieces, strict=False):
+            line[0], line[1 : 1 + count] = count, job.text.ids(job.cached, count)
+        rows = [job.row for job, _ in pieces] + [Row.padding(self.geometry, 1)] * (shape.rows - len(pieces))
+        pages = page_table(rows, self.geometry, shape.longest)
+        return torch.from_numpy(np.concatenate([own, pages], axis=1))
+
+    def _prefill_padded(self, shape: Padded, table: Tensor) -> Tensor:
+        counts, tokens, pages = table[:, 0], table[:, 1 : 1 + shape.tokens], table[:, 1 + shape.tokens :]
+        now = Pass(self.pool, self._even(shape.rows, shape.tokens), pages, shape.longest, counts=counts)
+        with self.model.inference():
+            self._prefill(now, now.batch(tokens.flatten()), counts)
+        return table
 
     @torch.no_grad()
     def begin(self, jobs: Sequence[Job]) -> list[Output]:
@@ -154,8 +201,8 @@ class Runner:
     def _probabilities(self, settings: Tensor, shape: Shape, logits: Tensor) -> Tensor:
         if self._custom:
             return self._custom(logits.flatten(0, 1)).view(logits.shape)
-        temperature, top_p, top_k, _ = settings.T[..., None, None]
-        return Settings(temperature, top_p, top_k, shape.truncates).probabilities(logits)
+        p = tempered(logits, settings[:, 0])
+        return truncated(p, *settings.T[1:3, :, None, None]) if shape.truncates else p
 
     def _visual(self, pieces: Sequence[Piece], row: Packing) -> VisualTokens | None:
         """Each rank encodes the images of its own tokens, once, though a piece may end within one."""

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from megak3.data.order import draw
 from megak3.errors import ConfigError
-from megak3.kernels.backend import wide
+from megak3.kernels.sampling import pick, tempered_reference
 
 TOKEN, DRAFT, ACCEPT = range(3)  # the random numbers that one position may need
 
@@ -35,46 +34,24 @@ class Sampling:
 
     def probabilities(self, logits: Tensor) -> Tensor:
         own = logits.new_tensor([self.temperature, self.top_p, self.top_k], dtype=torch.float64)
-        temperature, top_p, top_k = own[:, None]
-        return Settings(temperature, top_p, top_k, self.top_p < 1 or self.top_k > 0).probabilities(logits)
+        p = tempered_reference(logits, own[:1])
+        return truncated(p, own[1:2], own[2:]) if self.top_p < 1 or self.top_k else p
 
 
-class Settings(NamedTuple):
-    """`Sampling`'s fields in float64, which broadcast against the logits."""
-
-    temperature: Tensor
-    top_p: Tensor
-    top_k: Tensor
-    truncates: bool
-    """Whether any row has a `top_p` or a `top_k`. They need a sort."""
-
-    def probabilities(self, logits: Tensor) -> Tensor:
-        logits = logits.to(wide(logits.dtype))
-        temperature, (top, likeliest) = self.temperature.to(logits.dtype), logits.max(-1, keepdim=True)
-        columns = torch.arange(logits.shape[-1], device=logits.device)
-        p = ((logits - top) / temperature).softmax(-1)
-        p = torch.where(temperature > 0, p, columns == likeliest)
-        if not self.truncates:
-            return p
-        ranked, order = p.sort(dim=-1, descending=True, stable=True)
-        ranked = ranked.where((columns < self.top_k) | (self.top_k == 0), 0)
-        cumulative = ranked.cumsum(-1, dtype=torch.float64)
-        kept = (cumulative - ranked < self.top_p * cumulative[..., -1:]) | (self.top_p == 1)
-        cut = p.scatter(-1, order, ranked.where(kept, 0))
-        return torch.where((self.top_p == 1) & (self.top_k == 0), p, cut / cut.sum(-1, keepdim=True))
+def truncated(p: Tensor, top_p: Tensor, top_k: Tensor) -> Tensor:
+    """The settings are `Sampling`'s in float64, and broadcast against the probabilities."""
+    ranked, order = p.sort(dim=-1, descending=True, stable=True)
+    ranked = ranked.where((torch.arange(p.shape[-1], device=p.device) < top_k) | (top_k == 0), 0)
+    cumulative = ranked.cumsum(-1, dtype=torch.float64)
+    kept = (cumulative - ranked < top_p * cumulative[..., -1:]) | (top_p == 1)
+    cut = p.scatter(-1, order, ranked.where(kept, 0))
+    return torch.where((top_p == 1) & (top_k == 0), p, cut / cut.sum(-1, keepdim=True))
 
 
 def uniforms(places: Sequence[tuple[int, int]], purpose: int, count: int) -> np.ndarray:
     """[samples, count] in [0, 1), for the next positions of each (key, tokens generated so far)."""
     bits = [draw(key, purpose, done, ahead) >> 11 for ahead in range(count) for key, done in places]
     return np.array(bits, np.float64).reshape(count, len(places)).T / 2**53
-
-
-def pick(weights: Tensor, uniform: Tensor) -> Tensor:
-    """weights: [rows, vocabulary]. uniform: [rows] in float64."""
-    cumulative = weights.cumsum(1, dtype=torch.float64)
-    picked = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
-    return picked[:, 0].clamp_max(weights.shape[1] - 1)
 
 
 def verify(p: Tensor, q: Tensor, offered: Tensor, accept: Tensor, token: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from megak3.engine.forward import forward_pass
 from megak3.inference.generation import Sample
-from megak3.inference.sampling import TOKEN, Sampling, pick, uniforms
+from megak3.inference.sampling import TOKEN, Sampling, uniforms
 from megak3.kernels.backend import upload
 from megak3.kernels.linear import linear
 from megak3.kernels.packing import Packing
+from megak3.kernels.sampling import pick
 from megak3.layers import Batch
 from megak3.model import Model
 from megak3.parallel.collectives import all_gather

@@ -53,6 +53,10 @@ class LayerCache(Protocol):
     def positions(self) -> Tensor:
         """[tokens] int64 on the device: where each token of this pass stands in its sequence."""
 
+    @property
+    def padding(self) -> Tensor | None:
+        """[tokens] bool: those that must leave no trace in a state. Only stock layers are ever given any."""
+
     def append(self, name: str, rows: Tensor) -> None:
         """Store this pass's [tokens, ...] of a per-token tensor."""
 
@@ -76,8 +80,11 @@ class LayerCache(Protocol):
     def in_place(self, name: str) -> tuple[Tensor, Tensor]:
         """`advance` without the copies: the pool [pages, ...] to update, and each sequence's page in it.
 
-        A tentative pass must leave its own tokens out of the state, and `defer` them.
+        A tentative pass must leave its own tokens out of the state, and `defer` them or add them `later`.
         """
+
+    def later(self, keep: Callable[[Tensor], None]) -> None:
+        """In a tentative pass: `keep(counts)` is called with the tokens that each sequence keeps."""
 
     def defer(self, name: str, rows: Tensor) -> None:
         """In a tentative pass: store this pass's [tokens, ...] of a per-draft tensor."""

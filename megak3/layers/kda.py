@@ -24,6 +24,8 @@ from megak3.parallel.context import StateChain, heads_to_tokens, own_piece
 from megak3.parallel.init import constant, uniform
 from megak3.parallel.phase import Phase
 
+SHUT = -1e20  # a gate's logit
+
 
 class KDA(Mixer):
     """Heads are split by tp, and the row by cp. In generation, cp splits the heads again instead."""
@@ -111,6 +113,8 @@ class KDA(Mixer):
             qkv, decay, beta = own_heads(qkv, 3), own_heads(decay), own_heads(beta)
         own_taps = taps.unflatten(0, (3, cp.size, -1))[:, cp.index].flatten(0, 1)
         q, k, v = convolve(qkv, own_taps, row, self.mesh.single, cache, splits=3)
+        if (padding := cache.padding) is not None:  # gates that are shut keep the state as it is
+            decay, beta = (t.masked_fill(padding[:, None], SHUT) for t in (decay, beta))
         q, k, v, decay = (t.unflatten(1, (beta.shape[1], -1)) for t in (q, k, v, decay))
         o = self._delta_rule((q, k, v, decay, beta), row, cache)
         return heads_to_tokens(o.flatten(1), cp).unflatten(1, (self.heads, -1))

@@ -143,6 +143,10 @@ class _Computation(Experts):
         self.keys = [key for key in held if key not in self.shared]
         self.tensors = tuple(held[key] for key in self.keys)
 
+    def plain(self) -> tuple[Stack, Stack] | None:
+        (first,), (second,) = self._named([[x] for x in self.tensors])
+        return (first, second) if first.a is None else None
+
     def forward(
         self, rows: Tensor, row_weights: Tensor, ends: Tensor, stacks: Stacks, tokens: Tensor | None
     ) -> tuple[Tensor, Tensors]:

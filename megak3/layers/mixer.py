@@ -1,7 +1,7 @@
 """Layers that carry information from one token to another: attention, recurrences and convolutions."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megak3.kernels.backend import upload
 from megak3.kernels.conv import short_conv
+from megak3.kernels.conv_step import conv_decode, keep_tails
 from megak3.kernels.packing import Packing
 from megak3.layers.base import Layer, rebuildable
 from megak3.layers.batch import Batch
@@ -62,6 +63,13 @@ def convolve(
         at = row.offsets[1:, None] + torch.arange(-reach, 0, device=x.device)
         cache.start("tail", x[at.clamp_min(0)].where((at >= row.offsets[:-1, None])[..., None], 0))
         return tuple(own_share(t, group) for t in run(x, row))
+
+    if cache.count == 1 or cache.tentative:
+        steps, (pool, pages) = x.unflatten(0, (-1, cache.count)), cache.in_place("tail")
+        if cache.tentative:
+            cache.later(partial(keep_tails, steps, pool, pages))
+        outputs = conv_decode(steps, taps.flatten(1), pool, pages, splits, tentative=cache.tentative)
+        return tuple(own_share(t, group) for t in outputs)
 
     # Each sequence brings its tail along, so that all can be convolved as one document.
     joined, tails, places = row.derived(("windows", reach), lambda: _windows(row, reach))

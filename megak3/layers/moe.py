@@ -9,6 +9,7 @@ from torch import Tensor
 from megak3.errors import ConfigError
 from megak3.kernels import qat
 from megak3.kernels.activation import Activation
+from megak3.kernels.few_experts import are_few, few_experts
 from megak3.kernels.linear import linear, shared_input
 from megak3.kernels.mxfp4 import BLOCK
 from megak3.kernels.norm import rms_norm
@@ -25,6 +26,7 @@ from megak3.parallel.expert.routed import ExpertPhase, run_experts
 from megak3.parallel.init import constant
 from megak3.parallel.phase import Beside, Chain, Graph, Phase, Tensors
 from megak3.parallel.sharding import sharding_of
+from megak3.parallel.streams import branch
 
 T = TypeVar("T")
 
@@ -139,6 +141,8 @@ class LatentMoE(Layer):
                 self.norm = scope.norm("routed_expert_norm", latent)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        if batch.cache and self.experts.mesh.ep.size == 1 and self.experts.runs(RoutedExperts):
+            return self._generate(x, batch)
         x = shared_input(x)
         y, shared = self.experts(
             *self._route(x, batch), lambda: self.shared(x, batch) if self.shared else None
@@ -159,6 +163,15 @@ class LatentMoE(Layer):
         if self.shared:
             routed = Beside(routed, Chain(self.shared.phases(batch)))
         return [Graph(route), routed, Graph(self._merge)]
+
+    def _generate(self, x: Tensor, batch: Batch) -> Tensor:
+        shared = branch(lambda: self.shared(x, batch) if self.shared else None, x.device)
+        experts, (latent, ids, weights) = self.experts, self._route(x, batch)
+        if are_few(ids, latent, experts.config.num_experts) and (stacks := experts.computation().plain()):
+            y = few_experts(experts.rounded(latent), ids, weights, *stacks, experts.activation)
+        else:
+            y, _ = experts(latent, ids, weights, lambda: None)
+        return self._merge(y, shared())
 
     def _route(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         ids, weights = self.router(x, batch)

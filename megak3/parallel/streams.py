@@ -2,7 +2,7 @@
 
 import mmap
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import ClassVar, TypeVar
 
 import torch
@@ -84,6 +84,17 @@ class SideStream:
             return result
 
         return join
+
+
+def branch(work: Callable[[], T], device: torch.device) -> Callable[[], T]:
+    """`SideStream.run` in a CUDA graph's capture, where it costs the host nothing. Else it runs at once."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return _branch_stream(device).run(work)
+    result = work()
+    return lambda: result
+
+
+_branch_stream = cache(SideStream)
 
 
 def adopt(*tensors: Tensor) -> None:

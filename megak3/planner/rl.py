@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from megak3.engine.streaming import round_tokens
-from megak3.inference.engine import GPU_SHARE, PIECE
+from megak3.inference.engine import GPU_SHARE, gpu_piece
 from megak3.inference.stages import geometry_of
 from megak3.model import Model
 from megak3.parallel import Mesh
@@ -91,7 +91,8 @@ def phases(load: RlLoad, setting: Setting, training: Footprint) -> Phases:
     model = recipe.build_model(Mesh(layout, setting.world_size))
     geometry = geometry_of(model, load.draft, routes=load.routes and bool(_choices(setting.units.model)))
     kept = {"weights": weights, "state": state * (not memory.offload_for_generation)}
-    passes = shared + forward * max(1, PIECE / setting.tokens) + sources * PIECE / setting.tokens
+    piece = gpu_piece(recipe.model.hidden_size) / setting.tokens
+    passes = shared + forward * max(1, piece) + sources * piece
     pages = max(0, int((GPU_SHARE * (room - sum(kept.values()) - shared) // geometry.page_sizes).min()))
     least = geometry.pages_for(load.cache_tokens or recipe.data.seq_len)
     pages = least if load.cache_tokens else max(pages, least)

@@ -3,11 +3,18 @@
 import pytest
 import torch
 
+from megak3.kernels import mxfp4
+from megak3.kernels.activation import Activation, glu_reference
 from megak3.kernels.backend import Chip
+from megak3.kernels.conv import short_conv_reference
+from megak3.kernels.conv_step import conv_decode, keep_tails
+from megak3.kernels.few_experts import few_experts
 from megak3.kernels.kda import kda
 from megak3.kernels.kda.step import deferred, kda_decode
+from megak3.kernels.lora_experts import Stack
 from megak3.kernels.packing import Packing
-from megak3.kernels.paged import Paged, paged_attention
+from megak3.kernels.paged import Paged, paged_attention, paged_attention_reference
+from megak3.kernels.sampling import pick, tempered
 from tests.compare import relative_error
 
 
@@ -34,6 +41,75 @@ def test_paged_attention_equals_plain_attention(starts, counts, shared, split, f
     latents = Paged(pool, table.to(fused), torch.tensor(starts, device=fused), 72)
     out = paged_attention(q.to(fused), latents, Packing(counts, fused), rank, 0.1)
     assert relative_error(out.cpu(), torch.stack(expected)) < (5e-3 if on_gpu else 1e-5)
+
+
+@pytest.mark.gpu
+def test_paged_attention_of_a_long_piece():
+    torch.manual_seed(0)
+    pool, q = torch.randn(8, 64, 320).bfloat16().cuda(), torch.randn(50, 16, 320).bfloat16().cuda()
+    latents = Paged(pool, torch.randperm(8)[None].cuda(), torch.tensor([401]).cuda(), 512)
+    row, exact = Packing([50], "cuda"), latents._replace(pool=pool.double())
+    expected = paged_attention_reference(q.double(), exact, row, 256, 0.1)
+    assert relative_error(paged_attention(q, latents, row, 256, 0.1), expected) < 5e-3
+
+
+@pytest.mark.parametrize(("tokens", "packed"), [(1, False), (3, True), (35, False)])
+def test_few_experts_equal_a_sum_over_each_tokens_own(tokens, packed, fused, poisoned):
+    torch.manual_seed(0)
+    dtype, experts = torch.bfloat16 if fused.type == "cuda" else torch.float32, 4 if tokens > 3 else 10
+    x, weights = torch.randn(tokens, 96).to(dtype), torch.rand(tokens, 2)
+    ids = torch.rand(tokens, experts).index_fill_(1, torch.tensor(3), -1).argsort()[:, :2].int()
+    encoded = [mxfp4.quantize(torch.randn(experts, *shape) / 8) for shape in ((64, 96), (96, 32))]
+    gate_up, down = (mxfp4.decode(*each) for each in encoded)
+    stacks = encoded if packed else [[gate_up.to(dtype)], [down.to(dtype)]]
+    stacks = [Stack(*(t.to(fused) for t in each)) for each in stacks]
+    out = few_experts(x.to(fused), ids.to(fused), weights.to(fused), *stacks, Activation())
+    inner = glu_reference(torch.einsum("skil,sl->ski", gate_up[ids].double(), x.double()), Activation())
+    expected = torch.einsum("skli,ski,sk->sl", down[ids].double(), inner, weights.double())
+    assert relative_error(out, expected) < (6e-3 if fused.type == "cuda" else 1e-5)
+
+
+@pytest.mark.parametrize("counts", [None, [1, 4]])
+def test_the_convolution_goes_on_from_tails_in_pages(counts, path):
+    texts, weight, pages = path.randn(2, 8, 48), path.vector(48, 4), torch.tensor([2, 0], device=path.device)
+    pool = path.randn(3, 4, 48)
+    pool[pages, :3], x = texts[:, :3], texts[:, 3:]
+    expected = pool.clone()
+    outputs = conv_decode(x, weight, pool[:, :3], pages, 3, tentative=bool(counts))
+    if counts:
+        assert pool.equal(expected)
+        keep_tails(x, pool[:, :3], pages, torch.tensor(counts, device=path.device))
+    for text, page, count in zip(texts, pages, counts or [5, 5], strict=True):
+        expected[page, :3] = text[count : count + 3]
+    (whole,) = short_conv_reference(texts.flatten(0, 1).double(), weight, Packing([8, 8], path.device))
+    assert relative_error(torch.cat(outputs, 1), whole.view(2, 8, 48)[:, 3:].flatten(0, 1)) < path.tolerance
+    assert pool.equal(expected)
+
+
+def test_sampling_follows_the_softmax_and_its_running_sum(fused, poisoned, monkeypatch):
+    torch.manual_seed(0)
+    size = 20_001 if fused.type == "cuda" else 41
+    if fused.type != "cuda":
+        monkeypatch.setattr("megak3.kernels._triton.sampling.BLOCK", 16)
+    logits, temperature = (
+        3 * torch.randn(4, 2, size + 7),
+        torch.tensor([1, 0.3, 0, 1e300], dtype=torch.float64),
+    )
+    logits[2, :, [20, 33]] = 50
+    p = tempered(logits.to(fused)[..., :size], temperature.to(fused))
+    expected = (logits[..., :size] / temperature[:, None, None]).softmax(2)
+    expected[2] = torch.arange(size) == 20
+    torch.testing.assert_close(p.cpu().double(), expected, rtol=1e-4, atol=1e-12)
+
+    weights = p.flatten(0, 1).where(torch.arange(size, device=fused) % 20 % 3 == 0, 0).repeat(3, 1)
+    uniform = torch.rand(24, dtype=torch.float64)
+    uniform[:8] = 0
+    running = weights.cpu().double().cumsum(1)
+    wanted = (running <= uniform[:, None] * running[:, -1:]).sum(1)
+    assert pick(weights, uniform.to(fused)).tolist() == wanted.tolist()
+    last = pick(weights[:8], torch.full((8,), 1 - 2**-53, dtype=torch.float64, device=fused))
+    assert (weights[range(8), last] > 0).all()
+    assert 0 <= pick(weights[:1] * torch.nan, uniform[:1].to(fused)) < size
 
 
 @pytest.mark.parametrize("tentative", [False, True])

@@ -46,6 +46,8 @@ def tiling(rows, rank, item_bytes, shared_memory):
     """Queries and keys in a tile. Large tiles need two-byte values and Hopper's shared memory."""
     if item_bytes > 2 or shared_memory < 200 * 1024:
         return 16, 16, {"num_warps": 4, "num_stages": 1}
+    if rows >= 512 and rank <= 256:
+        return 128, 64, {"num_warps": 8, "num_stages": 3}
     block, warps = (16, 4) if rows <= 16 else (64, 8)
     return block, 64 if rank <= 256 else 32, {"num_warps": warps, "num_stages": 2}  # these do not spill
 

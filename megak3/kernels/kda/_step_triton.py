@@ -9,7 +9,7 @@ import triton.language as tl
 
 from megak3.kernels.kda.reference import NORM_EPS
 
-COLUMNS = 32
+COLUMNS, WARPS = 32, 4
 
 
 def steps(q, k, v, gate, beta, a_log, dt_bias, state, lower_bound, counts):
@@ -30,6 +30,7 @@ def decode(q, k, v, gate, beta, a_log, dt_bias, states, pages, lower_bound, repl
     _decode[(sequences * heads, dim // columns)](
         *inputs, states, pages, earlier, counts, out, states.stride(0), pages.stride(0),
         tokens, earlier.shape[1] if replay else 0, heads, lower_bound, tentative, dim, columns, NORM_EPS,
+        num_warps=WARPS,
     )  # fmt: skip
     return out
 
@@ -51,8 +52,9 @@ def _steps(
     for token in range(count):
         at = (sequence * tokens + token) * heads + head
         keys, values = at * DIM + rows, at * DIM + columns
+        query = tl.load(q + keys)
         state = _update(state, k + keys, v + values, gate + keys, beta + at, rate, bias, lower_bound, EPS)
-        tl.store(out + values, tl.sum(_unit(q + keys, EPS)[:, None] * state, 0) * DIM**-0.5)
+        tl.store(out + values, tl.sum(_unit(query, EPS)[:, None] * state, 0) * DIM**-0.5)
     tl.store(after + tile, state)
 
 
@@ -81,21 +83,24 @@ def _decode(
     for token in range(tokens):
         at = (sequence * tokens + token) * heads + head
         keys, values = at * DIM + rows, at * DIM + columns
+        query = tl.load(q + keys)
         state = _update(state, k + keys, v + values, gate + keys, beta + at, rate, bias, lower_bound, EPS)
-        tl.store(out + values, tl.sum(_unit(q + keys, EPS)[:, None] * state, 0) * DIM**-0.5)
+        tl.store(out + values, tl.sum(_unit(query, EPS)[:, None] * state, 0) * DIM**-0.5)
     if not TENTATIVE:
         tl.store(tile, state)
 
 
 @triton.jit
 def _update(state, k, v, gate, beta, rate, bias, lower_bound, EPS: tl.constexpr):
+    # All loads come first, since the compiler moves none across the sums' barriers.
+    k, v, gate, beta = tl.load(k), tl.load(v), tl.load(gate), tl.load(beta)
     key = _unit(k, EPS)
-    state *= tl.exp(lower_bound * tl.sigmoid(rate * (tl.load(gate).to(tl.float32) + bias)))[:, None]
-    error = tl.load(v).to(tl.float32) - tl.sum(key[:, None] * state, 0)
-    return state + key[:, None] * (tl.sigmoid(tl.load(beta).to(tl.float32)) * error)[None, :]
+    state *= tl.exp(lower_bound * tl.sigmoid(rate * (gate.to(tl.float32) + bias)))[:, None]
+    error = v.to(tl.float32) - tl.sum(key[:, None] * state, 0)
+    return state + key[:, None] * (tl.sigmoid(beta.to(tl.float32)) * error)[None, :]
 
 
 @triton.jit
-def _unit(pointers, EPS: tl.constexpr):
-    x = tl.load(pointers).to(tl.float32)
+def _unit(x, EPS: tl.constexpr):
+    x = x.to(tl.float32)
     return x * tl.rsqrt(tl.sum(x * x, 0) + EPS)

@@ -8,8 +8,10 @@ from megak3.kernels.activation import Activation
 from megak3.kernels.blockwise import BLOCK
 from megak3.kernels.experts import experts_backward, experts_forward
 from megak3.kernels.fp8_rows import Scaling
+from megak3.kernels.lora_experts import Stack
+from megak3.kernels.qat import Qat
 from megak3.kernels.rows import AddStackGrad
-from megak3.kernels.weight import format_of
+from megak3.kernels.weight import WeightFormat, format_of
 from megak3.parallel.phase import Tensors
 
 Stacks = Sequence[Sequence[Tensor]]
@@ -33,6 +35,12 @@ class Experts:
         self.activation = activation
         self.tensors: Tensors = gate_up, down
         """Each is [own experts, ...], of any dtype. To lend an expert is to send its slice of each."""
+
+    def plain(self) -> tuple[Stack, Stack] | None:
+        """gate_up and down, if `few_experts` computes from them what `forward` does."""
+        if type(self) is Experts and all(type(format_of(x)) in (WeightFormat, Qat) for x in self.tensors):
+            return Stack(self.tensors[0]), Stack(self.tensors[1])
+        return None
 
     def forward(
         self, rows: Tensor, row_weights: Tensor, ends: Tensor, stacks: Stacks, tokens: Tensor | None
