@@ -73,5 +73,5 @@ def distil() -> Recipe:
     """From nine teachers, such as teachers/coding-high."""
     teachers = {(x, effort): Path(f"teachers/{x}-{effort}") for x in DOMAINS for effort in MULTIPLES}
     # The teachers take the host's room from the activations.
-    memory = replace(full().memory, recompute=("all",), offload=(), offload_teachers=True)
+    memory = replace(full().memory, recompute=("all",), offload=())
     return reinforcement(replace(full(), memory=memory), replace(task(), teachers=teachers, samples=1))

@@ -24,7 +24,7 @@ from tests.test_rl import MICRO, TASK, bases, rl, trainer_of  # noqa: F401
 
 RECIPE = Path(__file__).parents[1] / "recipes/k3_rl.py"
 H100 = Cluster(load_gpu("h100"))
-STREAMING = MemoryConfig(offload_teachers=True)
+RESIDENT = MemoryConfig(offload_teachers=False)
 
 
 def predicted(recipe, gpus=1, cluster=H100):
@@ -75,7 +75,7 @@ def test_the_recipes_train_once_their_problems_are_there(tmp_path, monkeypatch, 
 
 def test_the_planned_cache_and_teachers_are_those_of_a_run(bases):  # noqa: F811
     task = replace(TASK, cache_tokens=500, teachers={"x": bases / "c", "y": bases / "ab"})
-    trainer, plan = trainer_of(recipe := rl(bases, task, memory=STREAMING)), predicted(recipe).rl
+    trainer, plan = trainer_of(recipe := rl(bases, task)), predicted(recipe).rl
     with trainer.feed._generating() as engine:
         assert plan.generation["cache"] == [engine.cache.pool.memory.nbytes]
     models = trainer.feed.teachers.models.values()
@@ -87,7 +87,8 @@ def test_the_planned_cache_and_teachers_are_those_of_a_run(bases):  # noqa: F811
         for piece in bucket.pieces(x)
     )
     assert plan.host["checkpoint"] == [state] and plan.rollouts_in_progress == 8
-    assert predicted(rl(bases, task)).footprint.kinds["teachers"].tolist() == plan.host["teachers"]
+    resident = predicted(rl(bases, task, memory=RESIDENT))
+    assert resident.footprint.kinds["teachers"].tolist() == plan.host["teachers"]
 
 
 def test_packed_teachers_count_as_packed_and_a_lora_runs_base_as_nothing(bases):  # noqa: F811
@@ -95,7 +96,8 @@ def test_packed_teachers_count_as_packed_and_a_lora_runs_base_as_nothing(bases):
     recipe = replace(MICRO, model=replace(MICRO.model, vocab_size=weights.config.vocab_size))
     held = open_scorer(weights, recipe, Mesh())[0].parameters()
     assert scorer_bytes(weights, recipe) == sum(p.nbytes for p in held)
-    recipe = rl(bases, replace(TASK, teachers=dict.fromkeys("xy", bases / "ab")), lora=LoraConfig(rank=2))
+    task = replace(TASK, teachers=dict.fromkeys("xy", bases / "ab"))
+    recipe = rl(bases, task, lora=LoraConfig(rank=2), memory=RESIDENT)
     assert "teachers" not in predicted(recipe).footprint.kinds
 
 

@@ -48,7 +48,7 @@ from tests.test_rl import MICRO, TASK, assert_same_run, bases, rl, share_of_a, t
 from tests.test_vision import FULL
 
 GOLDEN = Path(__file__).parent / "fixtures" / "golden"
-STREAMING = MemoryConfig(offload_teachers=True)
+STREAMING, RESIDENT = MemoryConfig(), MemoryConfig(offload_teachers=False)
 LEAVING = replace(STREAMING, offload_for_generation=True)
 SEEING = replace(FULL, model=replace(FULL.model, mtp=False), memory=STREAMING)
 
@@ -163,7 +163,7 @@ def train_in_short_rounds(pictures, *runs):
 def alone(bases, tmp_path_factory):  # noqa: F811
     out = tmp_path_factory.mktemp("alone")
     for kind in "teachers", "lora":
-        train(variant(bases, kind), out / kind)
+        train(variant(bases, kind, memory=RESIDENT), out / kind)
     train(replace(SEEING, steps=1), out / "pictures")
     return out
 

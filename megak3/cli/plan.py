@@ -267,11 +267,12 @@ def _policy(entry: dict[str, Any]) -> str:
     memory = entry["memory"]
     words = [f"{name}={','.join(memory[name])}" for name in ("recompute", "fp8", "offload") if memory[name]]
     switches = "offload_grads", "offload_optimizer", "offload_to_stages", "offload_for_generation"
-    words += [name for name in (*switches, "offload_teachers") if memory[name]]
+    words += [name for name in switches if memory[name]]
     words += [f"offload_window={memory['offload_window']}"] * (
         memory["offload_window"] != MemoryConfig.offload_window
     )
-    return " ".join(words + ["no-rebuild"] * (not memory["rebuild"])).replace("_", "-") or "default"
+    words += [f"no-{name}" for name in ("rebuild", "offload_teachers") if not memory[name]]
+    return " ".join(words).replace("_", "-") or "default"
 
 
 def _cells(place: int, entry: dict[str, Any]) -> list[str]:

@@ -45,7 +45,7 @@ class MemoryConfig:
     """While RL generates, free the gradients and move optimizer state to the host, for a larger cache."""
     offload_dir: Path | None = None
     """That state leaves the host too, for a file in this directory, which is best on each node's NVMe."""
-    offload_teachers: bool = False
+    offload_teachers: bool = True
     """Keep RL's teachers and reference in host memory, and stream them through the GPU unit by unit."""
 
     def __post_init__(self) -> None:
