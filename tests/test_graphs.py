@@ -24,7 +24,7 @@ class EvenFeed(RaggedFeed):
 
     def __init__(self, recipe, model):
         super().__init__(recipe, model)
-        self.seen = []
+        self.seen, self.replicas = [], model.mesh.dp
 
     def row(self, index):
         chance, length = random.Random(index), self.data.seq_len
@@ -38,7 +38,9 @@ class EvenFeed(RaggedFeed):
         return [replace(x, on_losses=lambda y: self.seen.append(y.clone())) for x in super().train(step)]
 
     def metrics(self):
-        return {f"seen {index}": losses.sum() for index, losses in enumerate(self.seen)}
+        sums = torch.stack([losses.sum() for losses in self.seen])
+        self.replicas.all_reduce(sums).wait()
+        return {f"seen {index}": total for index, total in enumerate(sums)}
 
 
 GPU = replace(ON_GPU, feed=EvenFeed, steps=4, optimizer=replace(ON_GPU.optimizer, bias_momentum=0.5))
