@@ -160,17 +160,63 @@ class Chatter(Environment):
         return sum(self.tokens) % 2
 
 
+def chatting(recipe, device, **changes):
+    task = Task([Prompt("Some text. ")], environment=Chatter, tokenizer="bytes", **changes)
+    trainer = Trainer(reinforcement(recipe, task), Mesh(device=device))
+    trainer.initialize()
+    return trainer
+
+
+@torch.no_grad()
+def log_probs_of(model, batch):
+    batch = batch.to(model.mesh.device)
+    return model.head.log_probs(model.hidden(batch), batch.targets)[batch.targets != IGNORE].double().cpu()
+
+
+def sampled_log_probs(batch):
+    return batch.extras["old_log_prob"][batch.targets != IGNORE].double().cpu()
+
+
+def test_under_qat_the_sampler_rounds_wherever_the_trainer_does():
+    model = replace(MICRO.model, moe=replace(MICRO.model.moe, expert_width=32, latent_size=32))
+    data = DataConfig(seq_len=160, global_batch=2, micro_batch=2)
+    trainer = chatting(replace(MICRO, model=model, data=data, qat=True), "cpu", samples=2)
+    (batch,) = trainer.feed.train(1)
+    torch.testing.assert_close(
+        sampled_log_probs(batch), log_probs_of(trainer.model, batch), rtol=0, atol=1e-10
+    )
+
+
+SMALL = Recipe(
+    replace(K3_SMALL, num_layers=4),
+    DataConfig(seq_len=160, global_batch=16, micro_batch=16),
+    OptimizerConfig(lr=1e-5),
+)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("qat", [False, True])
 def test_replayed_routes_bring_the_trainer_closer_to_the_sampler(qat):
     def mismatch(replay):
-        task = Task([Prompt("Some text. ")], environment=Chatter, tokenizer="bytes", replay_routes=replay)
-        data, optimizer = DataConfig(seq_len=160, global_batch=16, micro_batch=16), OptimizerConfig(lr=1e-5)
-        recipe = Recipe(replace(K3_SMALL, num_layers=4), data, optimizer, qat=qat)
-        trainer = Trainer(reinforcement(recipe, task), Mesh(device="cuda"))
-        trainer.initialize()
+        trainer = chatting(replace(SMALL, qat=qat), "cuda", replay_routes=replay)
         results = [trainer.step(step) for step in (1, 2)]
-        assert all(x["turns"] >= 3 and x["cache_hits"] > 0.5 and x["masked"] == 0 for x in results)
+        assert all(x["turns"] >= 3 and x["cache_hits"] > 0.5 for x in results)
+        assert not (replay and any(x["masked"] for x in results))
         return sum(float(x["mismatch"]) for x in results) / 2
 
-    assert mismatch(True) < min(0.02, mismatch(False))
+    replayed = mismatch(True)
+    assert replayed < mismatch(False) / 2
+    assert qat or replayed < 0.02  # QAT's floor is higher: see the next test
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("qat", [False, True])
+def test_the_sampler_is_as_close_to_float64_as_the_trainer(qat):
+    """Under QAT, bfloat16's noise flips MXFP8 roundings, which triples both distances, in plain torch too."""
+    trainer = chatting(replace(SMALL, qat=qat), "cuda")
+    (batch,) = trainer.feed.train(1)
+    exact = chatting(replace(SMALL, qat=qat, dtype="float64"), "cpu").model
+    exact.load_state_dict(trainer.model.state_dict())
+    expected = log_probs_of(exact, batch)
+    sampled, trained = sampled_log_probs(batch), log_probs_of(trainer.model, batch)
+    assert (sampled - expected).abs().mean() < 1.25 * (trained - expected).abs().mean()

@@ -57,14 +57,15 @@ def finish(engine, *requests):
 
 
 @torch.no_grad()
-def uncached_logits(model, request, tokens):
+def uncached_logits(model, request, tokens, routes=None):
     ids, visual = torch.tensor([*request.prompt, *tokens], device=model.mesh.device), None
+    extras = {} if routes is None else {"routes": torch.from_numpy(routes)[[*range(len(routes)), 0]].to(ids)}
     if images := request.images:
         rows = [model.vision(x.patches, [Window(x.shown.grid, range(len(x.patches)))]) for x in images]
         visual = VisualTokens(
             torch.cat([x.start + torch.arange(len(x.patches)) for x in images]), torch.cat(rows)
         )
-    hidden = model.hidden(Batch(ids, ids, Packing([len(ids)], ids.device), visual=visual))
+    hidden = model.hidden(Batch(ids, ids, Packing([len(ids)], ids.device), extras, visual=visual))
     return model.head.logits(hidden[len(request.prompt) - 1 : -1]).double().cpu()
 
 
@@ -479,7 +480,9 @@ def test_graphs_give_the_eager_steps_tokens(draft, changes, caplog):
     for factor in (x for name, x in model.named_parameters() if name.endswith(".b")):
         factor.data.normal_(std=0.01)  # or the adapters would add nothing
     for captured in (False, True):
-        engine = engine_of(model, cache_tokens=20_000, host_tokens=100_000, block=64, draft=draft)
+        engine = engine_of(
+            model, cache_tokens=20_000, host_tokens=100_000, block=64, draft=draft, routes=True
+        )
         graphs = engine.runner.graphs
         if not captured:  # the same shapes, launched from Python
             engine.runner.graphs = lambda key, function, table: function(table.cuda())
@@ -488,21 +491,21 @@ def test_graphs_give_the_eager_steps_tokens(draft, changes, caplog):
             engine, *(Request(x, 12 + n, top_k=50 * n, top_logprobs=n) for n, x in enumerate(prompts))
         )
         engine.cache.release(engine.cache.allocate(engine.free_pages))  # which sends every prefix to the host
-        second = finish(
-            engine, *(Request([*x, *y.tokens, 1, 2], 8) for x, y in zip(prompts, first, strict=True))
-        )
+        turns = [
+            Request([*x, *y.tokens, 1, 2], 8, routes_from=0) for x, y in zip(prompts, first, strict=True)
+        ]
+        second = finish(engine, *turns)
         assert [x.cached_tokens for x in second] == [len(x) + 11 + n for n, x in enumerate(prompts)]
         assert bool(graphs._captured) == captured
-        found.append(first + second)
+        found.append(first + [replace(x, routes=x.routes.tolist()) for x in second])
     assert found[0] == found[1]
 
     def uncached(model):
+        """On the sampler's routes: random routers are near ties, which any rounding flips."""
         return torch.stack(
             [
-                uncached_logits(model, Request([*x, *y.tokens, 1, 2], 8), z.tokens).log_softmax(1)[
-                    range(8), z.tokens
-                ]
-                for x, y, z in zip(prompts, first, second, strict=True)
+                uncached_logits(model, x, y.tokens, y.routes).log_softmax(1)[range(8), y.tokens]
+                for x, y in zip(turns, second, strict=True)
             ]
         )
 
@@ -514,7 +517,7 @@ def test_graphs_give_the_eager_steps_tokens(draft, changes, caplog):
         assert errors[0] < 2 * errors[1]
     else:
         assert "slow path" not in caplog.text
-        assert (uncached(model) - cached).abs().median(1).values.max() < 0.1
+        assert (uncached(model) - cached).abs().mean(1).max() < 0.1
 
 
 @pytest.mark.gpu

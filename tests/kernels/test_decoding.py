@@ -14,6 +14,7 @@ from megak3.kernels.kda.step import deferred, kda_decode
 from megak3.kernels.lora_experts import Stack
 from megak3.kernels.packing import Packing
 from megak3.kernels.paged import Paged, paged_attention, paged_attention_reference
+from megak3.kernels.qat import RoundedActivation, round_input
 from megak3.kernels.sampling import pick, tempered
 from tests.compare import relative_error
 
@@ -67,6 +68,20 @@ def test_few_experts_equal_a_sum_over_each_tokens_own(tokens, packed, fused, poi
     inner = glu_reference(torch.einsum("skil,sl->ski", gate_up[ids].double(), x.double()), Activation())
     expected = torch.einsum("skli,ski,sk->sl", down[ids].double(), inner, weights.double())
     assert relative_error(out, expected) < (6e-3 if fused.type == "cuda" else 1e-5)
+
+
+def test_few_experts_round_the_second_gemms_input_under_qat(fused):
+    torch.manual_seed(0)
+    x, weights, ids = torch.randn(3, 32), torch.rand(3, 2), torch.rand(3, 4).argsort()[:, :2].int()
+    gate_up, down = torch.randn(4, 128, 32) / 8, torch.randn(4, 32, 64) / 8
+    stacks = [Stack(each.to(fused)) for each in (gate_up, down)]
+    out = few_experts(x.to(fused), ids.to(fused), weights.to(fused), *stacks, RoundedActivation())
+    inner = glu_reference(torch.einsum("skil,sl->ski", gate_up[ids].double(), x.double()), Activation())
+    inner *= weights[..., None]
+    plain, rounded = (
+        torch.einsum("skli,ski->sl", down[ids].double(), y) for y in (inner, round_input(inner))
+    )
+    assert relative_error(out, rounded) < 1e-5 < 1e-2 < relative_error(plain, rounded)
 
 
 @pytest.mark.parametrize("counts", [None, [1, 4]])
