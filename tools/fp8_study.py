@@ -45,6 +45,7 @@ from megak3.layers.moe import LatentMoE
 from megak3.layers.residual import Sublayer
 from megak3.model import Model
 from megak3.parallel import Mesh
+from megak3.planner.hardware import load_gpu
 from megak3.planner.units import fp8_copies
 from megak3.recipes import load_recipe
 
@@ -199,7 +200,7 @@ def time_steps(recipe: Recipe, repeats: int) -> dict[str, float]:
     def quantise() -> None:
         for weight in trainer.model.parameters():
             weights_changed(weight)
-        fp8_copies(trainer.model)
+        fp8_copies(trainer.model, load_gpu("h100"))
 
     with started(recipe) as trainer:
         torch.cuda.reset_peak_memory_stats()
