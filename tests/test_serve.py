@@ -408,3 +408,10 @@ def test_a_caller_shares_the_engine_and_pauses_the_server():
         assert [(x.request, x.tokens) for x in outputs] == [(own, [1]), (own, [2]), (own, [257])]
         assert engine.busy and not server.run(lambda: not engine.busy)
         assert json.load(connection.getresponse())["choices"][0]["text"] == "abcdefgh"
+
+
+def test_a_seed_of_minus_one_is_random(engine, url):
+    for _ in range(2):
+        call(url, CHAT, {"messages": HI, "seed": -1})
+        call(url, TOKENS, {"token_ids": [1], "sampling_params": {"seed": -1}})
+    assert len({request.seed for request in engine.requests[-4:]}) == 4

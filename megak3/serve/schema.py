@@ -63,6 +63,11 @@ def _as_given(value: Any, check: Any) -> Any:
     return value
 
 
+def _seed(value: int) -> int | None:
+    """vLLM and llama.cpp take -1 for a random seed, so many clients send it by default."""
+    return None if value == -1 else value
+
+
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
@@ -199,7 +204,7 @@ class Sampling(Object):
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64), AfterValidator(_seed)] | None = None
     stop: Annotated[
         list[Annotated[str, Field(min_length=1, max_length=256)]],
         Field(max_length=32, fail_fast=True),
