@@ -415,3 +415,23 @@ def test_a_seed_of_minus_one_is_random(engine, url):
         call(url, CHAT, {"messages": HI, "seed": -1})
         call(url, TOKENS, {"token_ids": [1], "sampling_params": {"seed": -1}})
     assert len({request.seed for request in engine.requests[-4:]}) == 4
+
+
+def test_thinking_settings_agree_or_are_refused(tmp_path):
+    engine = ScriptedEngine(lambda _: [257])
+
+    def ask(effort=None, **kwargs):
+        body = {"messages": HI, "reasoning_effort": effort, "chat_template_kwargs": kwargs, "max_tokens": 1}
+        error = call(server.url, CHAT, body)[1].get("error")
+        return error["message"] if error else BYTES.decode(engine.requests[-1].prompt)
+
+    with serving(engine, replace(SERVED, effort="low")) as server:
+        assert "effort=low" in ask() == ask(thinking=True) == ask(enable_thinking=None)
+        assert "effort=high" in ask("high", reasoning_effort=None) == ask(thinking_effort="high")
+        assert "think" not in ask("none") == ask(thinking=False) == ask(reasoning_effort="none")
+        assert "contradicts" in ask(thinking=False, reasoning_effort="low")
+        assert "contradicts" in ask(thinking=True, thinking_effort="none")
+        assert "contradicts" in ask(thinking=True, enable_thinking=False)
+        assert "contradicts" in ask("low", thinking_effort="high")
+    with serving(engine, Served(with_template(tmp_path, opening="<think>"))) as server:
+        assert "always thinks" in ask("none") and "always thinks" in ask(enable_thinking=False)

@@ -4,8 +4,9 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -70,7 +71,10 @@ def chat_prompt(body: ChatBody, served: Served, limit: int) -> Prompt:
             raise ApiError(f"{note}, so this model cannot take the request", code="unsupported_parameter")
     tools = bool(conversation.tools) or any(message.tools for message in conversation.messages)
     reader = partial(form.reader, segments, tools=tools)
-    reader()  # it refuses tools whose calls it could not read
+    trial = reader()  # it refuses tools whose calls it could not read
+    if trial.thinking and conversation.thinking is False:
+        param = "reasoning_effort" if body.reasoning_effort else "chat_template_kwargs"
+        raise ApiError(f"this model's chat template always thinks; do not turn that off in `{param}`", param)
     ids, _, pictures = form.encode(segments)
     check_length(len(ids), limit, "messages")
     stops = [form.stop, form.call_stop] if tools else [form.stop]
@@ -87,18 +91,11 @@ def _conversation(body: ChatBody, served: Served, limit: int) -> Conversation:
     if body.tool_choice == "required" and not (body.tools or any(x.tools for x in body.messages)):
         raise ApiError("`tool_choice` is required, but there are no `tools`", "tool_choice")
     kwargs = body.chat_template_kwargs
-    if body.reasoning_effort and (twice := {"reasoning_effort", "thinking_effort"} & kwargs.keys()):
-        raise ApiError(f"give `reasoning_effort` or `chat_template_kwargs.{min(twice)}`", "reasoning_effort")
-    for key in sorted({"thinking", "enable_thinking"} & kwargs.keys()):
-        if body.reasoning_effort and kwargs[key] is (body.reasoning_effort.lower() == "none"):
-            problem = f"`reasoning_effort` contradicts `chat_template_kwargs.{key}`; send one"
-            raise ApiError(problem, "reasoning_effort")
-    silent = not {"thinking", "enable_thinking", "reasoning_effort", "thinking_effort"} & kwargs.keys()
     settings = {
         "tools": body.tools,
         "tool_choice": body.tool_choice,
         "response_format": body.response_format,
-        "reasoning_effort": body.reasoning_effort or (served.effort if silent else None),
+        "reasoning_effort": _effort(body, served.effort),
         "chat_template_kwargs": kwargs,
     }
     texts = [part.text for part in parts if part.text]
@@ -107,6 +104,24 @@ def _conversation(body: ChatBody, served: Served, limit: int) -> Conversation:
     _check_text("".join(texts), served.tokenizer, limit, "messages")
     reader = RecordReader(settings, Path(), served.max_patches)
     return reader.around([message.plain() for message in body.messages])[0]
+
+
+def _effort(body: ChatBody, default: str | None) -> str | None:
+    """Five fields speak of thinking, and must agree. One that only turns it on leaves the default effort."""
+
+    def given(kind: type, *keys: str) -> dict[str, Any]:
+        values = {f"chat_template_kwargs.{key}": body.chat_template_kwargs.get(key) for key in keys}
+        return {name: x for name, x in values.items() if isinstance(x, kind)}
+
+    efforts = {"reasoning_effort": body.reasoning_effort} | given(str, "reasoning_effort", "thinking_effort")
+    efforts = {name: x for name, x in efforts.items() if x}
+    thinks = {name: x.lower() != "none" for name, x in efforts.items()}
+    thinks |= given(bool, "thinking", "enable_thinking")
+    for said in (efforts, thinks):
+        for (name, first), (other, second) in pairwise(said.items()):
+            if first != second:
+                raise ApiError(f"`{name}` contradicts `{other}`; send one", name)
+    return next(iter(efforts.values()), default if all(thinks.values()) else None)
 
 
 def _check_text(text: str, tokenizer: Tokenizer, limit: int, param: str) -> None:
