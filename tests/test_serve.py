@@ -435,3 +435,27 @@ def test_thinking_settings_agree_or_are_refused(tmp_path):
         assert "contradicts" in ask("low", thinking_effort="high")
     with serving(engine, Served(with_template(tmp_path, opening="<think>"))) as server:
         assert "always thinks" in ask("none") and "always thinks" in ask(enable_thinking=False)
+
+
+def test_a_tools_cache_control_is_not_shown_and_a_stray_schema_is_refused(engine, url):
+    for tool in (TOOLS[0], TOOLS[0] | {"cache_control": {"type": "ephemeral"}}):
+        assert call(url, CHAT, {"messages": HI, "tools": [tool]})[0] == 200
+    assert engine.requests[-1].prompt == engine.requests[-2].prompt
+    form = {"type": "json_object", "json_schema": {"schema": {"type": "array"}}}
+    assert (
+        call(url, CHAT, {"messages": HI, "response_format": form})[1]["error"]["param"] == "response_format"
+    )
+
+
+def test_a_template_is_not_shown_hidden_tools_nor_given_its_own_variables(tmp_path):
+    with_template(tmp_path)
+    file = tmp_path / "chat_template.jinja"
+    file.write_text("{{ style }}{{ documents or '' }}{{ messages[0].tools }}" + file.read_text())
+    engine, tokenizer = ScriptedEngine(lambda _: [1]), load_tokenizer(tmp_path)
+    with serving(engine, Served(tokenizer)) as server:
+        body = {"messages": [{"role": "system", "content": "Hm", "tools": TOOLS}, *HI], "max_tokens": 1}
+        assert call(server.url, CHAT, body | {"tool_choice": "none"})[0] == 200
+        assert "add" not in tokenizer.decode(engine.requests[0].prompt)
+        for key, value in {"documents": [{"text": "x"}], "add_generation_prompt": False}.items():
+            reply = call(server.url, CHAT, body | {"chat_template_kwargs": {"style": "terse", key: value}})[1]
+            assert reply["error"]["param"] == f"chat_template_kwargs.{key}"

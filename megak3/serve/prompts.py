@@ -27,6 +27,7 @@ _SLICE = 16384  # characters
 # names and earlier reasoning by design.
 _LOST = ("the chat template leaves out", "K3's format has no use")
 _BY_DESIGN = ("its `name`", "its `reasoning_content`")
+_OWN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt")  # rendering overwrites these
 
 
 class Prompt(NamedTuple):
@@ -64,7 +65,8 @@ def chat_prompt(body: ChatBody, served: Served, limit: int) -> Prompt:
     form, notes = chat_format(served.tokenizer), list[str]()
     conversation = _conversation(body, served, limit)
     if conversation.tool_choice == "none" and not isinstance(form, Xtml):
-        conversation = replace(conversation, tools=(), tool_choice=None)
+        messages = [replace(message, tools=()) for message in conversation.messages]
+        conversation = replace(conversation, messages=messages, tools=(), tool_choice=None)
     segments = form.render(conversation, notes, prompt=True)
     for note in notes:
         if note.startswith(_LOST) and not note.endswith(_BY_DESIGN):
@@ -91,6 +93,10 @@ def _conversation(body: ChatBody, served: Served, limit: int) -> Conversation:
     if body.tool_choice == "required" and not (body.tools or any(x.tools for x in body.messages)):
         raise ApiError("`tool_choice` is required, but there are no `tools`", "tool_choice")
     kwargs = body.chat_template_kwargs
+    for key in _OWN_VARIABLES:
+        if kwargs.get(key) is not None:
+            param = f"chat_template_kwargs.{key}"
+            raise ApiError(f"`{param}` is not supported; leave it out", param, code="unsupported_parameter")
     settings = {
         "tools": body.tools,
         "tool_choice": body.tool_choice,

@@ -59,8 +59,8 @@ def _whole(value: Any) -> Any:
 
 def _as_given(value: Any, check: Any) -> Any:
     """The prompt shows these objects, with their keys in the client's order."""
-    check(value)
-    return value
+    harmless = check(value).harmless
+    return {key: x for key, x in value.items() if key not in harmless}
 
 
 def _seed(value: int) -> int | None:
@@ -182,6 +182,12 @@ class JsonSchema(Object):
 class ResponseFormat(Object):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _fits_its_type(self) -> "ResponseFormat":
+        if self.json_schema and self.type != "json_schema":
+            raise ValueError("has a `json_schema`, so its `type` must be json_schema")
+        return self
 
 
 class StreamOptions(Object):
