@@ -117,3 +117,9 @@ def test_another_tokenizer_than_the_models_gets_a_warning(folder, tmp_path, capl
     with_template(tmp_path).save(source)
     generated(source)
     assert "is not --tokenizer bytes" in caplog.text
+
+
+def test_a_repeated_image_flag_adds_its_images(folder, capsys):
+    first, second = ("--image", folder / "none.png"), ("--image", folder / "a.png", folder / "a.png")
+    flags = "--tokenizer", "bytes", "--chat", "--prompt", "a", "--max-tokens", 1, *first, *second
+    assert "none.png does not exist" in refusal(capsys, "generate", folder / "hf", *flags)

@@ -37,7 +37,7 @@ def generate(
     device: Literal["auto", "cpu", "cuda"] = "auto",
     recipe: str | None = None,
     base: Path | None = None,
-    image: tuple[Path, ...] = (),
+    image: UseAppendAction[tuple[tuple[Path, ...], ...]] = (),
     top_k: int = 0,
     stored_sampling: bool = False,
     cache_tokens: int | None = None,
@@ -80,20 +80,20 @@ def generate(
         raise ConfigError("--max-tokens and --samples must be at least 1, and --draft at least 0")
     if cache_tokens is not None and cache_tokens < 1:
         raise ConfigError("--cache-tokens must be at least 1")
-    if (effort or image) and not chat:
+    shown = [str(path) for paths in image for path in paths]
+    if (effort or shown) and not chat:
         raise ConfigError(f"--{'effort' if effort else 'image'} needs --chat")
     sampling, weights = posttrain.Sampling(temperature, top_p, top_k), open_weights(source, base=base)
     if stored_sampling:
         if sampling != posttrain.Sampling(0):
             raise ConfigError("--stored-sampling replaces --temperature, --top-p and --top-k; leave them out")
         sampling = _stored_sampling(weights)
-    if image and not weights.config.vision:
+    if shown and not weights.config.vision:
         raise ConfigError(f"--image needs a vision tower, and {source} has none")
     layout, vocabulary = layout_of(pp, tp, cp), tokenizer_of(source, weights, tokenizer)
     load = loader_of(source, weights, draft=draft, recipe=recipe, packed=packed, dtype=dtype, device=device)
     texts = [os.fsencode(text).decode(errors="replace") for text in prompt for _ in range(samples)]
-    most = patch_limit(side_files(weights.files_dir) if image else {})
-    shown = [str(path) for path in image]
+    most = patch_limit(side_files(weights.files_dir) if shown else {})
     turns = [[{"role": "user", "content": x, "images": shown}] if chat else x for x in texts]
     asked, batch = [posttrain.Prompt(x, effort=effort) for x in turns], []
     for number, question in enumerate(asked):
