@@ -18,7 +18,7 @@ from megak3.posttrain import Prompt
 from tests.equivalence import MICRO, RECIPE
 from tests.ranks import run_ranks
 from tests.test_cli import refusal
-from tests.test_serve_text import with_template
+from tests.test_serve_text import sentencepiece, with_template
 from tests.test_vision import TOWER
 
 TOKENIZER = load_tokenizer("bytes")
@@ -123,3 +123,28 @@ def test_a_repeated_image_flag_adds_its_images(folder, capsys):
     first, second = ("--image", folder / "none.png"), ("--image", folder / "a.png", folder / "a.png")
     flags = "--tokenizer", "bytes", "--chat", "--prompt", "a", "--max-tokens", 1, *first, *second
     assert "none.png does not exist" in refusal(capsys, "generate", folder / "hf", *flags)
+
+
+def saying(monkeypatch, tokens):
+    """In place of the engine. The result gets its options."""
+    seen = {}
+
+    def generate(model, samples, **options):
+        seen.update(options)
+        samples[0].tokens += tokens
+
+    monkeypatch.setattr("megak3.posttrain.generate", generate)
+    return seen
+
+
+def test_a_continuation_keeps_its_first_space_in_any_encoding(folder, tmp_path, monkeypatch):
+    saying(monkeypatch, sentencepiece(tmp_path).encode("hé"))
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as out:
+        main(["generate", str(folder / "hf"), "--tokenizer", str(tmp_path), "--prompt", "oh"])
+    assert out.buffer.getvalue() == b"oh h\\xe9\n"
+
+
+def test_a_chat_also_stops_at_the_end_of_a_document(folder, tmp_path, monkeypatch):
+    tokenizer, seen = with_template(tmp_path), saying(monkeypatch, [1])
+    generated(folder / "hf", "--chat", "--tokenizer", tmp_path)
+    assert {tokenizer.eos_id, tokenizer.special("<|im_end|>")} <= seen["stop"]

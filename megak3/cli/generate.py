@@ -1,5 +1,6 @@
 """`megak3 generate`."""
 
+import io
 import json
 import os
 import sys
@@ -12,6 +13,7 @@ from tyro.conf import Positional, UseAppendAction, arg
 from megak3 import posttrain
 from megak3.cli.source import layout_of, loader_of, tokenizer_of
 from megak3.data.order import draw
+from megak3.data.text_stream import Detokenizer
 from megak3.engine.launch import join_job
 from megak3.engine.recipe import DType
 from megak3.errors import ConfigError
@@ -100,7 +102,7 @@ def generate(
         if number % samples == 0:
             ids, images = question.with_images(vocabulary, most)
         batch.append(posttrain.Sample(ids, max_tokens, draw(seed, number), images=images))
-    stop = {asked[0].stop(vocabulary), *stops_of(weights)}
+    stop = {vocabulary.eos_id, asked[0].stop(vocabulary), *stops_of(weights)}
 
     with join_job(layout, device) as mesh:
         model = load(mesh)
@@ -118,8 +120,14 @@ def generate(
         seconds = time.perf_counter() - started
     if mesh.rank:
         return
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     for number, (text, question, sample) in enumerate(zip(texts, asked, batch, strict=True)):
-        reply = question.read(sample.tokens[: -1 if sample.stopped else None], vocabulary)
+        tokens = sample.tokens[: -1 if sample.stopped else None]
+        reply = question.read(tokens, vocabulary)
+        if not chat:  # some tokenizers drop the space before a text's first word
+            pieces = Detokenizer(vocabulary, sample.prompt)
+            reply = reply._replace(content="".join(map(pieces.add, tokens)) + pieces.flush())
         if jsonl:
             print(json.dumps({"prompt": text, **reply._asdict(), "tokens": sample.tokens}))
         else:
