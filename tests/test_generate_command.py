@@ -148,3 +148,16 @@ def test_a_chat_also_stops_at_the_end_of_a_document(folder, tmp_path, monkeypatc
     tokenizer, seen = with_template(tmp_path), saying(monkeypatch, [1])
     generated(folder / "hf", "--chat", "--tokenizer", tmp_path)
     assert {tokenizer.eos_id, tokenizer.special("<|im_end|>")} <= seen["stop"]
+
+
+def test_no_sampling_setting_is_passed_over_in_silence(folder, tmp_path, monkeypatch, capsys, caplog):
+    source, seen = shutil.copytree(folder / "hf", tmp_path / "hf"), saying(monkeypatch, [1])
+    command = "generate", source, "--tokenizer", "bytes", "--prompt", "a", "--stored-sampling"
+    (source / "generation_config.json").write_text('{"top_k": 50.0}')
+    generated(source, "--stored-sampling")
+    assert seen["sampling"].top_k == 50 and "greedy" not in caplog.text
+    assert "leave them out" in refusal(capsys, *command, "--temperature", 0)
+    generated(source, "--top-p", 0.9)
+    assert "give --temperature" in caplog.text
+    (source / "generation_config.json").write_text('{"top_p": 95}')
+    assert "generation_config.json needs repair: top_p=95" in refusal(capsys, *command)

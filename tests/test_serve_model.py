@@ -212,6 +212,8 @@ def test_defaults_come_from_the_models_files(source, tmp_path, caplog):
     assert served(do_sample=False, temperature=0.6).temperature == 0
     with pytest.raises(CheckpointError, match=r"generation_config.json.*`top_p`"):
         served(top_p="high")
+    with pytest.raises(CheckpointError, match="`max_new_tokens`"):
+        served(max_new_tokens=0)
 
 
 def test_the_command_serves_until_sigterm(source, capsys):

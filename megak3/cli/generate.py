@@ -12,6 +12,7 @@ from tyro.conf import Positional, UseAppendAction, arg
 
 from megak3 import posttrain
 from megak3.cli.source import layout_of, loader_of, tokenizer_of
+from megak3.data.agreement import warn
 from megak3.data.order import draw
 from megak3.data.text_stream import Detokenizer
 from megak3.engine.launch import join_job
@@ -29,7 +30,7 @@ def generate(
     effort: Literal["low", "medium", "high", "max"] | None = None,
     max_tokens: int = 256,
     samples: int = 1,
-    temperature: float = 0.0,
+    temperature: float | None = None,
     top_p: float = 1.0,
     draft: int = 0,
     seed: int = 0,
@@ -57,7 +58,7 @@ def generate(
         effort: With --chat, think first, with this reasoning effort.
         max_tokens: The most tokens in each continuation.
         samples: Continuations of each prompt, which share its prefill.
-        temperature: 0 always takes the likeliest token.
+        temperature: Default: 0, which always takes the likeliest token.
         top_p: Sample from the likeliest tokens that together have this probability.
         draft: Decode speculatively, with this many tokens at a time from the model's MTP layer.
         seed: Of the sampling.
@@ -85,11 +86,15 @@ def generate(
     shown = [str(path) for paths in image for path in paths]
     if (effort or shown) and not chat:
         raise ConfigError(f"--{'effort' if effort else 'image'} needs --chat")
-    sampling, weights = posttrain.Sampling(temperature, top_p, top_k), open_weights(source, base=base)
+    sampling, weights = posttrain.Sampling(temperature or 0.0, top_p, top_k), open_weights(source, base=base)
     if stored_sampling:
-        if sampling != posttrain.Sampling(0):
+        if temperature is not None or sampling != posttrain.Sampling(0):
             raise ConfigError("--stored-sampling replaces --temperature, --top-p and --top-k; leave them out")
         sampling = _stored_sampling(weights)
+    elif temperature is None and (top_p < 1 or top_k or samples > 1):
+        warn(
+            "decoding is greedy, so --top-p and --top-k do nothing and samples are equal; give --temperature"
+        )
     if shown and not weights.config.vision:
         raise ConfigError(f"--image needs a vision tower, and {source} has none")
     layout, vocabulary = layout_of(pp, tp, cp), tokenizer_of(source, weights, tokenizer)
@@ -143,8 +148,14 @@ def _stored_sampling(weights: Weights) -> posttrain.Sampling:
     given = {name: stored[name] for name in names if stored.get(name) is not None}
     if not (given or "do_sample" in stored):
         raise ConfigError(f"the model has no {GENERATION} that says how to sample; give --temperature")
-    if any(type(x) not in ((int,) if name == "top_k" else (int, float)) for name, x in given.items()):
-        raise ConfigError(f"the model's {GENERATION} has {given}, which must be numbers; repair it")
-    if stored.get("top_k") == -1:  # vLLM's word for no limit
-        del given["top_k"]
-    return posttrain.Sampling(0) if stored.get("do_sample") is False else posttrain.Sampling(**given)
+    if any(type(x) not in (int, float) for x in given.values()) or given.get("top_k", 0) % 1:
+        raise ConfigError(
+            f"the model's {GENERATION} needs numbers, and a whole top_k, not {given}; repair it"
+        )
+    if stored.get("do_sample") is False:
+        return posttrain.Sampling(0)
+    top_k = int(given.pop("top_k", 0))
+    try:
+        return posttrain.Sampling(**given, top_k=0 if top_k == -1 else top_k)  # vLLM's word for no limit
+    except ConfigError as error:
+        raise ConfigError(f"the model's {GENERATION} needs repair: {error}") from None

@@ -59,5 +59,6 @@ def _sampling(config: dict[str, Any]) -> dict[str, Any]:
     try:
         sampling = checked(Sampling, given | {"max_tokens": config.get("max_new_tokens")})
     except ApiError as error:
-        raise CheckpointError(f"the model's {GENERATION} needs repair: {error}") from None
+        problem = str(error).replace("max_tokens", "max_new_tokens")
+        raise CheckpointError(f"the model's {GENERATION} needs repair: {problem}") from None
     return sampling.model_dump(exclude_unset=True)
