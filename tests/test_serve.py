@@ -428,6 +428,7 @@ def test_thinking_settings_agree_or_are_refused(tmp_path):
     with serving(engine, replace(SERVED, effort="low")) as server:
         assert "effort=low" in ask() == ask(thinking=True) == ask(enable_thinking=None)
         assert "effort=high" in ask("high", reasoning_effort=None) == ask(thinking_effort="high")
+        assert "effort=high" in ask("high", reasoning_effort="")
         assert "think" not in ask("none") == ask(thinking=False) == ask(reasoning_effort="none")
         assert "contradicts" in ask(thinking=False, reasoning_effort="low")
         assert "contradicts" in ask(thinking=True, thinking_effort="none")

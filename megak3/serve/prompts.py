@@ -102,7 +102,7 @@ def _conversation(body: ChatBody, served: Served, limit: int) -> Conversation:
         "tool_choice": body.tool_choice,
         "response_format": body.response_format,
         "reasoning_effort": _effort(body, served.effort),
-        "chat_template_kwargs": kwargs,
+        "chat_template_kwargs": {key: x for key, x in kwargs.items() if (key, x) != ("reasoning_effort", "")},
     }
     texts = [part.text for part in parts if part.text]
     texts += [json.dumps(x, ensure_ascii=False) for x in (body.tools, body.response_format, kwargs) if x]
