@@ -119,8 +119,8 @@ def _effort(body: ChatBody, default: str | None) -> str | None:
         values = {f"chat_template_kwargs.{key}": body.chat_template_kwargs.get(key) for key in keys}
         return {name: x for name, x in values.items() if isinstance(x, kind)}
 
-    efforts = {"reasoning_effort": body.reasoning_effort} | given(str, "reasoning_effort", "thinking_effort")
-    efforts = {name: x for name, x in efforts.items() if x}
+    named = {"reasoning_effort": body.reasoning_effort} | given(str, "reasoning_effort", "thinking_effort")
+    efforts = {name: x for name, x in named.items() if x}
     thinks = {name: x.lower() != "none" for name, x in efforts.items()}
     thinks |= given(bool, "thinking", "enable_thinking")
     for said in (efforts, thinks):
