@@ -161,3 +161,11 @@ def test_no_sampling_setting_is_passed_over_in_silence(folder, tmp_path, monkeyp
     assert "give --temperature" in caplog.text
     (source / "generation_config.json").write_text('{"top_p": 95}')
     assert "generation_config.json needs repair: top_p=95" in refusal(capsys, *command)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "expected"), [("oh", " hé"), ("a longer prompt ending in é", " hé"), ("", "hé")]
+)
+def test_a_reward_reads_a_continuation_with_its_first_space(prompt, expected, tmp_path):
+    tokenizer = sentencepiece(tmp_path)
+    assert Prompt(prompt).read(tokenizer.encode("hé"), tokenizer).content == expected

@@ -210,6 +210,13 @@ def test_defaults_come_from_the_models_files(source, tmp_path, caplog):
     assert own == Served(BYTES, "megak3", {257, 262}, 0.6, 1.0, 20, 7, max_patches=99)
     assert "repetition_penalty=1.1, which is not applied" in caplog.text
     assert served(do_sample=False, temperature=0.6).temperature == 0
+    caplog.clear()
+    served(suppress_tokens=[], bad_words_ids=None, min_length=0, num_beams=1, presence_penalty=0.0)
+    assert not caplog.text
+    served(suppress_tokens=[0], stop_strings="END", presence_penalty=1, repetition_penalty=0)
+    assert caplog.text.count("which is not applied") == 4
+    with pytest.raises(CheckpointError, match="true or false in do_sample"):
+        served(do_sample="false")
     with pytest.raises(CheckpointError, match=r"generation_config.json.*`top_p`"):
         served(top_p="high")
     with pytest.raises(CheckpointError, match="`max_new_tokens`"):

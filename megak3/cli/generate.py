@@ -14,7 +14,6 @@ from megak3 import posttrain
 from megak3.cli.source import layout_of, loader_of, tokenizer_of
 from megak3.data.agreement import warn
 from megak3.data.order import draw
-from megak3.data.text_stream import Detokenizer
 from megak3.engine.launch import join_job
 from megak3.engine.recipe import DType
 from megak3.errors import ConfigError
@@ -128,11 +127,7 @@ def generate(
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     for number, (text, question, sample) in enumerate(zip(texts, asked, batch, strict=True)):
-        tokens = sample.tokens[: -1 if sample.stopped else None]
-        reply = question.read(tokens, vocabulary)
-        if not chat:  # some tokenizers drop the space before a text's first word
-            pieces = Detokenizer(vocabulary, sample.prompt)
-            reply = reply._replace(content="".join(map(pieces.add, tokens)) + pieces.flush())
+        reply = question.read(sample.tokens[: -1 if sample.stopped else None], vocabulary)
         if jsonl:
             print(json.dumps({"prompt": text, **reply._asdict(), "tokens": sample.tokens}))
         else:

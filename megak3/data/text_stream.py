@@ -36,8 +36,9 @@ class Detokenizer:
             self._shown -= 1
         return text[shown:whole]
 
-    def flush(self) -> str:
-        rest = self._decode(self._ids)[self._shown :]
+    def flush(self, last: Sequence[int] = ()) -> str:
+        """What was held back, and the text of the `last` tokens."""
+        rest = self._decode([*self._ids, *last])[self._shown :]
         self._restart([])
         return rest
 

@@ -27,8 +27,16 @@ SOURCE_CODE = "megak3_auto_map.json"  # what the source's config.json said of it
 TOKENIZER_CONFIG, PROCESSOR = "tokenizer_config.json", "preprocessor_config.json"
 VOCABULARIES = ("tokenizer.json", "tiktoken.model")
 _OTHERS = ("*.py", GENERATION, "*processor*.json", "*.jinja", "LICENSE*", "NOTICE*")
-_NOT_APPLIED = {"repetition_penalty": 1, "min_p": 0, "typical_p": 1, "no_repeat_ngram_size": 0}
-_NOT_APPLIED |= {"num_beams": 1, "min_new_tokens": 0}
+_NOT_APPLIED = {  # transformers' and vLLM's other settings that change the text, by their neutral value
+    1: ("repetition_penalty", "encoder_repetition_penalty", "typical_p", "num_beams", "guidance_scale"),
+    0: (
+        *("presence_penalty", "frequency_penalty", "penalty_alpha", "exponential_decay_length_penalty"),
+        *("min_p", "top_h", "epsilon_cutoff", "eta_cutoff", "min_length", "min_new_tokens"),
+        *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "bad_words_ids", "force_words_ids"),
+        *("suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"),
+        *("sequence_bias", "logit_bias", "stop_strings", "dola_layers", "watermarking_config"),
+    ),
+}
 
 
 def side_files(folder: Path | None) -> Files:
@@ -120,8 +128,10 @@ def stops_of(weights: Weights) -> set[int]:
 def sampling_in(files: Files) -> dict[str, Any]:
     """The generation config, with a warning for each setting that our sampler lacks."""
     config = parsed(files, GENERATION)
-    for key, neutral in _NOT_APPLIED.items():
-        if config.get(key) not in (None, neutral):
+    if not isinstance(config.get("do_sample"), bool | None):
+        raise CheckpointError(f"the model's {GENERATION} needs true or false in do_sample; repair it")
+    for neutral, keys in _NOT_APPLIED.items():
+        for key in (key for key in keys if config.get(key) not in (None, neutral, [], {})):
             warn(f"The model's {GENERATION} has {key}={config[key]}, which is not applied")
     return config
 

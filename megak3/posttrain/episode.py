@@ -12,6 +12,7 @@ import numpy as np
 from megak3.data.conversation import Json
 from megak3.data.order import draw
 from megak3.data.pictures import Picture
+from megak3.data.text_stream import Detokenizer
 from megak3.posttrain.dialogue import Dialogue, Piece, message_of
 from megak3.posttrain.environment import Ending, Trajectory, Turn
 from megak3.posttrain.task import Prompt
@@ -189,7 +190,8 @@ class Rules:
         """It goes on in the same document if the harness kept all tokens so far."""
         known = episode.segments[-1].tokens if episode.segments else []
         shared = len(known) if tokens[: len(known)] == known else 0
-        self._note(episode, [{"role": "user", "content": self.dialogue.tokenizer.decode(tokens[shared:])}])
+        added = Detokenizer(self.dialogue.tokenizer, tokens[:shared]).flush(tokens[shared:])
+        self._note(episode, [{"role": "user", "content": added}])
         episode.outside = most, stop_ids
         self._give(episode, Piece(tokens[shared:]), anew=not shared)
 

@@ -15,6 +15,7 @@ from megak3.data.agreement import warn
 from megak3.data.chat_format import chat_format
 from megak3.data.conversation import Message, prompt_of
 from megak3.data.pictures import MAX_PATCHES, Picture, patches
+from megak3.data.text_stream import Detokenizer
 from megak3.errors import ConfigError
 from megak3.layers.image import Grid, Image, Window, in_cells
 from megak3.posttrain.environment import Environment, Trajectory
@@ -53,7 +54,8 @@ class Prompt:
 
     def read(self, response: Sequence[int], tokenizer: Tokenizer) -> chat.Reply:
         if isinstance(self.text, str):
-            return chat.Reply("", tokenizer.decode(response))
+            before = tokenizer.encode(self.text[-8:])  # alone, a first word may lose its space
+            return chat.Reply("", Detokenizer(tokenizer, before).flush(response))
         return chat_format(tokenizer).read(response, thinking=bool(self.effort))
 
     def stop(self, tokenizer: Tokenizer) -> int:
