@@ -15,5 +15,7 @@ def require_local(path: Path | str, flag: str) -> None:
             f"{flag} {url[1]}://{url[2]} is a URL, and megak3 reads and writes only local paths; "
             "mount the storage, or copy the files"
         )
+    if re.match(r"[\w.-]+@[\w.-]+:[/~]", text):
+        raise ConfigError(f"{flag} {text} is on another host; mount the storage, or copy the files")
     if re.match(r"~(/|$)", text):
         raise ConfigError(f"{flag} {text}: no shell has expanded the ~; write the home directory out")

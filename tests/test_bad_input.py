@@ -124,7 +124,7 @@ def test_a_url_is_refused_by_name(command, tmp_path, monkeypatch, capsys):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("out", ["~/run", "file", "file/run"])
+@pytest.mark.parametrize("out", ["~/run", "me@host:/run", "file", "file/run"])
 @pytest.mark.parametrize("command", [f"train {RECIPE_FILE} --out", f"export {GOLDEN}/text"])
 def test_an_output_that_is_no_folder_is_refused(command, out, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -22,6 +22,7 @@ from megak3.engine.metrics import Logs
 from megak3.engine.monitor import Monitor
 from megak3.engine.stragglers import IN_A_ROW, Stragglers
 from megak3.engine.trainer import Trainer
+from megak3.errors import ConfigError
 from tests.micro_recipe import recipe
 from tests.ranks import run_ranks
 from tests.runs import metrics
@@ -68,8 +69,9 @@ def test_tokens_so_far_count_a_released_log_and_own_up_to_a_gap(tmp_path, caplog
 
 
 def test_a_rollback_rewinds_the_files_and_wandb_gets_the_replayed_steps(tmp_path, monkeypatch):
-    settings, logged, axes = [], [], {}
+    settings, logged, axes, updates = [], [], {}, []
     run = types.SimpleNamespace(
+        config=types.SimpleNamespace(update=lambda record, allow_val_change: updates.append(record)),
         log=logged.append,
         define_metric=lambda name, step_metric: axes.update({name: step_metric}),
         finish=lambda exit_code: None,
@@ -81,8 +83,18 @@ def test_a_rollback_rewinds_the_files_and_wandb_gets_the_replayed_steps(tmp_path
     assert [line["step"] for line in logged] == [1, 2, 3, 4, 2, 3, 3] and axes == {"*": "step"}
     assert (logged[1]["expert_imbalance/layers.1.ffn"], logged[1]["idle_experts/layers.1.ffn"]) == (3, 2)
     assert settings[0] == settings[1] and settings[0]["config"] == {"seed": 7}
+    assert updates == [{"seed": 7}]  # a rollback adds skips to the record
     assert [(line["step"], line["total_tokens"]) for line in metrics(tmp_path)] == [(1, 10), (2, 30), (3, 60)]
     assert json.loads((tmp_path / "layers.jsonl").read_text())["grad_norm"] == {"head": None}
+
+
+def test_wandbs_refusal_is_a_message_with_a_way_out(tmp_path, monkeypatch):
+    def init(**_):
+        raise LookupError("No API key configured.")
+
+    monkeypatch.setitem(sys.modules, "wandb", types.SimpleNamespace(init=init, Error=LookupError))
+    with pytest.raises(ConfigError, match=r"log.wandb=project: No API key configured.\n.*WANDB_MODE=offline"):
+        write(tmp_path, [1], wandb="project")
 
 
 def test_plain_lines_have_the_time_and_an_eta(capsys, monkeypatch):

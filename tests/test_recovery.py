@@ -10,6 +10,8 @@ import torch
 
 from megak3 import CheckpointConfig, Layout, RecoveryConfig, Stage, train
 from megak3.checkpoint import RunDirectory
+from megak3.cli import recipe_flags
+from megak3.cli.train import Options
 from megak3.engine.feed import TextFeed
 from megak3.engine.health import Health
 from megak3.engine.objective import NextToken
@@ -116,6 +118,19 @@ def test_a_spike_is_reported_and_its_advice_is_followed_once(tmp_path, skipped, 
     assert len(metrics(aside)) == 4
     run_ranks(2, train, replace(RECIPE, steps=5, layout=Layout(ep=2, zero=2)), tmp_path)  # without the flag
     assert_same_run(tmp_path, skipped, 1e-8)
+
+
+def test_a_run_that_ends_in_a_young_spike_says_so(tmp_path, caplog):
+    train(with_bad([3, 4], 9, steps=4), tmp_path)
+    assert "for 2 steps" in caplog.text and "--recovery.from-step 2 --recovery.skip 3-4" in caplog.text
+
+
+def test_flags_leave_a_recipes_code_as_it_is(monkeypatch):
+    spiky = with_bad([3], 9, curriculum=(Stage(after=2, seq_len=32),))
+    monkeypatch.setattr(recipe_flags, "load_recipe", lambda name: spiky)
+    parsed, _ = recipe_flags.parse("train", Options, ["spiky", "--recovery.skip", "3"])
+    assert vars(parsed.objective) == vars(spiky.objective)
+    assert parsed == replace(spiky, recovery=RecoveryConfig(skip=("3",)))
 
 
 @pytest.mark.parametrize("factor", [9, math.nan])

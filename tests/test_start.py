@@ -16,7 +16,7 @@ from megak3 import Layout, MemoryConfig
 from megak3.engine import launch, node, warmup
 from megak3.engine.launchers import torchrun_variables, without_local_rank
 from megak3.engine.trainer import Trainer
-from megak3.errors import ConfigError
+from megak3.errors import ConfigError, TrainingError
 from megak3.layers import DenseMLP, VisionConfig
 from megak3.model import k3_block
 from megak3.parallel import Group, Mesh
@@ -71,6 +71,25 @@ def test_symmetric_is_refused_across_nodes_before_the_job_forms(monkeypatch, ep,
     layout = Layout(ep=ep, dispatch="symmetric", node_size=node_size)
     with pytest.raises(ConfigError, match=reason), launch.join_job(layout, "cpu"):
         pass
+
+
+def test_a_missing_variable_and_a_port_in_use_are_named(monkeypatch):
+    for name, value in {
+        "WORLD_SIZE": "2",
+        "RANK": "0",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": "",
+    }.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(ConfigError, match="but not MASTER_PORT"), launch.join_job(Layout(), "cpu"):
+        pass
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        monkeypatch.setenv("MASTER_PORT", port := str(taken.getsockname()[1]))
+        with (
+            pytest.raises(TrainingError, match=f"store at 127.0.0.1:{port}"),
+            launch.join_job(Layout(), "cpu"),
+        ):
+            pass
 
 
 def test_a_restart_clears_torchs_dump_key():

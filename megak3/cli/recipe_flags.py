@@ -24,9 +24,12 @@ def parse(command: str, options: type[Options], argv: Sequence[str]) -> tuple[Re
     bare = tyro.conf.arg(name="")
     hidden = [(name, Annotated[Any, tyro.conf.Suppress], None) for name in CODE_FIELDS]
     settings = dataclasses.make_dataclass("Settings", hidden, bases=(Recipe,), frozen=True)
+    # tyro would build a dataclass among the code anew, from its fields alone.
+    code = {name: getattr(default, name) for name in CODE_FIELDS}
+    defaults = settings(**vars(default) | dict.fromkeys(CODE_FIELDS) | {"curriculum": ()})
     fields: list[Any] = [
         ("own", Annotated[options, bare]),
-        ("recipe", Annotated[settings, bare], dataclasses.field(default=settings(**vars(default)))),
+        ("recipe", Annotated[settings, bare], dataclasses.field(default=defaults)),
     ]
     flags: Any = tyro.cli(
         dataclasses.make_dataclass("Flags", fields),
@@ -44,7 +47,7 @@ def parse(command: str, options: type[Options], argv: Sequence[str]) -> tuple[Re
         raise ConfigError(
             "--init-from brings the model's config with it; leave out the --model flags, except --model.mtp"
         )
-    return Recipe(**vars(flags.recipe)), flags.own
+    return Recipe(**vars(flags.recipe) | code), flags.own
 
 
 def flags_between(base: Any, new: Any, prefix: str = "") -> list[str]:

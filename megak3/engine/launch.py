@@ -71,7 +71,7 @@ def join_job(
     check_dispatch(Mesh(layout, size, device=device))
     ours = size > 1 and not dist.is_initialized()
     if ours:
-        store, rank, _ = next(dist.rendezvous("env://"))
+        store, rank = _reach_store()
         backend = "nccl" if device.type == "cuda" else "gloo"
         keys = fresh_keys(store, rank, size, timeout and max(timeout, SHORTEST_JOIN))
         choose_gloo_interface(keys, rank)
@@ -83,6 +83,23 @@ def join_job(
     yield Mesh(layout, size, rank, device=device, connect=True, meter=meter, timeout=limit)
     if ours:
         dist.destroy_process_group()
+
+
+def _reach_store() -> tuple[dist.Store, int]:
+    if unset := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
+        raise ConfigError(
+            f"WORLD_SIZE={os.environ['WORLD_SIZE']} is set, but not {', '.join(unset)}. Start the ranks with "
+            "torchrun, srun or deepspeed, or unset it to run alone"
+        )
+    try:
+        store, rank, _ = next(dist.rendezvous("env://"))
+    except dist.DistError as error:
+        raise TrainingError(
+            f"rank {os.environ['RANK']} on {socket.gethostname()} cannot open the job's store at "
+            f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}; set MASTER_ADDR and MASTER_PORT to "
+            f"a free port on rank 0's node that all nodes reach. {error}"
+        ) from error
+    return store, rank
 
 
 def _check_symmetric(layout: Layout, size: int, launched: int) -> None:

@@ -49,30 +49,21 @@ class Logs:
         self, out: Path, config: LogConfig, steps_done: int, record: Mapping[str, Any] | None = None
     ) -> None:
         self.out, self.config = out, config
+        self._record = record or {}  # a rollback changes it
         self._events: Any = None
         self._wandb: Any = None
         self._step = self._tokens = 0
         self._rewind(steps_done)
         if config.wandb:
-            import wandb
-
-            self._wandb = wandb.init(
-                project=config.wandb,
-                name=out.name,
-                id=hashlib.sha256(bytes(out.resolve())).hexdigest()[:16],  # so that a resumed run goes on
-                resume="allow",
-                dir=out,
-                config=dict(record or {}),
-                allow_val_change=True,
-            )
-            # wandb's own step may only rise, so it would discard the steps that are replayed.
-            self._wandb.define_metric("*", step_metric="step")
+            self._wandb = _start_wandb(config.wandb, out, self._record)
 
     def write(self, metrics: Metrics, layers: Layers | None = None) -> Metrics:
         """Returns what was written: `metrics`, with the tokens so far."""
         step = int(metrics["step"])
         if step <= self._step:
             self._rewind(step - 1)
+            if self._wandb:
+                self._wandb.config.update(dict(self._record), allow_val_change=True)
         if step > self._step + 1:
             message = "metrics.jsonl lacks steps %d to %d; total_tokens takes each to be as long as step %d"
             logger.warning(message, self._step + 1, step - 1, step)
@@ -110,6 +101,29 @@ class Logs:
             if self._events:
                 self._events.close()
             self._events = SummaryWriter(self.out / "tensorboard", purge_step=last + 1)
+
+
+def _start_wandb(project: str, out: Path, record: Mapping[str, Any]) -> Any:
+    import wandb
+
+    try:
+        run = wandb.init(
+            project=project,
+            name=out.name,
+            id=hashlib.sha256(bytes(out.resolve())).hexdigest()[:16],  # so that a resumed run goes on
+            resume="allow",
+            dir=out,
+            config=dict(record),
+            allow_val_change=True,
+        )
+    except wandb.Error as error:
+        raise ConfigError(
+            f"log.wandb={project}: {error}\nOn nodes with no internet or no login, set WANDB_MODE=offline, "
+            "and upload later with `wandb sync`"
+        ) from error
+    # wandb's own step may only rise, so it would discard the steps that are replayed.
+    run.define_metric("*", step_metric="step")
+    return run
 
 
 def _scalars(layers: Layers) -> Iterator[tuple[str, float]]:

@@ -180,12 +180,12 @@ class Run:
                 f"{health.not_finite} steps in a row, up to {self.history.step}, "
                 "had a non-finite loss or gradient"
             )
-        if health.suspect < recovery.patience:
+        if not health.suspect:
             return None
         spike = f"the loss has been above {health.limit(recovery.spike):.4g} for {health.suspect} steps"
-        if recovery.rollbacks:
+        if recovery.rollbacks and health.suspect >= recovery.patience:
             return spike
-        if health.suspect == recovery.patience or last:
+        if health.suspect == recovery.patience or (last and health.suspect > 1):
             self.history.warn(
                 f"At step {self.history.step}, {spike}. The last good checkpoint is kept; to go back, add "
                 f"--recovery.from-step {health.good} --recovery.skip {self._batches_since_good()}"
