@@ -223,3 +223,12 @@ def test_a_resume_that_cannot_train_names_the_flag_at_fault(tmp_path, caplog):
     with caplog.at_level("INFO", "megak3"):
         train(replace(RECIPE, stop_at=1), tmp_path)
     assert "raise or drop --stop-at" in caplog.text
+
+
+@pytest.mark.parametrize(("changes", "ended"), [({"stop_at": 2}, "stop_at"), ({"steps": 1}, "finished")])
+def test_going_back_without_training_leaves_the_run_at_that_step(tmp_path, changes, ended):
+    recipe = replace(RECIPE, steps=3, checkpoint=CheckpointConfig(every=1))
+    train(recipe, tmp_path)
+    train(replace(recipe, recovery=RecoveryConfig(from_step=2), **changes), tmp_path)
+    assert saved_steps(tmp_path) == [line["step"] for line in metrics(tmp_path)] == [1, 2]
+    assert record(tmp_path)["ended"] == ended

@@ -124,6 +124,8 @@ def with_warmup_held(recipe: Recipe, meta: Meta) -> Recipe:
 def rate_change(recipe: Recipe, meta: Meta, out: Path) -> str | None:
     """A sentence, if the schedule is not the one that led to the checkpoint."""
     step, optimizer = meta["step"], recipe.optimizer
+    if step >= recipe.steps:  # the schedule has no next step
+        return None
     before = meta["lr"] if "lr" in meta else _logged_rate(out, step)
     if before is None or math.isclose(before, optimizer.rate(step, recipe.steps)):
         return None

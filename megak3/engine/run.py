@@ -64,9 +64,13 @@ class Run:
         if problem := ruin(history.health.rms):
             self._give_up(f"at step {history.step}, {problem}")
         if history.step >= recipe.last_step:
-            if history.outset.from_step is not None:
+            if went_back := history.outset.from_step is not None:
                 history.announce()
+                with self.monitor.logs(path, history.step, history.record):
+                    pass  # opening them drops the later steps' lines
             self._refuse_a_bad_end()
+            if went_back:
+                history.write(ended="finished" if history.step >= recipe.steps else "stop_at")
             flag = "--steps" if history.step >= recipe.steps else "or drop --stop-at"
             self._say(f"{path} is already at step {history.step}; raise {flag} to train further")
             return
