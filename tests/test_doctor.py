@@ -131,6 +131,11 @@ def test_what_train_would_refuse_on_a_node_is_a_fault(tmp_path):
     assert re.search("software .*wandb.*limits .*does not fit.*folder .*no POSIX locks", " ".join(faults))
 
 
+def test_cuda_graphs_that_train_would_refuse_are_a_fault_with_every_reason(tmp_path):
+    status, (fault,) = examined(tmp_path, 1, ["k3-tiny", "--cuda-graphs"])
+    assert status == 1 and "dtype=float32, nor with a device other than a GPU" in fault
+
+
 def test_a_run_that_has_begun_needs_no_source_and_a_checkpoint_is_no_run(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("megak3.cli.doctor.examine", lambda *_: True)
     source, run, flags = str(tmp_path / "source"), tmp_path / "run", [str(RECIPE_FILE), "--stop-at", "1"]

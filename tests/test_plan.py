@@ -395,3 +395,10 @@ def test_a_rehearsed_tp_rank_has_an_embedding_for_every_token():
     model = recipe.build_model(Mesh(recipe.layout, 2, 1))
     rows = RandomFeed(recipe, model).batch.tokens - model.units[0].first
     assert 0 <= rows.min() < rows.max() < len(model.units[0].weight)
+
+
+@pytest.mark.parametrize(("words", "kept"), [("", True), ("--layout.ep 2", False)])
+def test_a_plans_flags_have_cuda_graphs_only_where_train_takes_them(words, kept, capsys):
+    main(f"plan k3-tiny --gpus 2 --top 0 --json --dtype bfloat16 --cuda-graphs {words}".split())
+    (entry,) = json.loads(capsys.readouterr().out)["layouts"]
+    assert ("--cuda-graphs" in entry["flags"]) == kept

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from megak3 import Layout
 from megak3.cli import main
+from megak3.cli.profile import _command
 from megak3.cli.recipe_flags import parse
 from megak3.cli.train import Options
 from megak3.engine.stopwatch import Stopwatch, own_seconds
@@ -172,3 +173,8 @@ def test_on_a_gpu_events_time_the_parts(tmp_path):
     assert row["device"] == torch.cuda.get_device_name() and row["peak_bytes"] > 0
     assert min(row["split"].values()) >= 0 and row["split"]["compute kda"] > 0
     assert row["timeline"][0][-1][2] <= sum(row["split"].values()) + 1e-9
+
+
+def test_the_winners_command_leaves_out_cuda_graphs_that_train_would_refuse():
+    recipe, _ = parse("train", Options, ["k3-tiny", "--cuda-graphs", "--dtype=bfloat16", "--device=cpu"])
+    assert _command("k3-tiny", recipe, 1) == "megak3 train k3-tiny --dtype bfloat16 --device cpu"

@@ -13,6 +13,7 @@ from typing import Any
 from megak3.cli.plan_rl import show_phases, without_rollouts
 from megak3.cli.recipe_flags import flags_between, parse
 from megak3.cli.tables import print_table
+from megak3.engine.graphs import without_refused_graphs
 from megak3.engine.initial import with_initial_weights
 from megak3.engine.layouts import check_layout
 from megak3.engine.policy import MemoryConfig
@@ -92,6 +93,7 @@ def plan(argv: Sequence[str]) -> None:
         if layout.ep > 1 and cluster.network.node_gpus != Network.node_gpus:  # the launcher's may differ
             layout = _in_nodes(layout, cluster.network)
         chosen = replace(recipe, layout=layout, memory=prediction.memory)
+        chosen = without_refused_graphs(chosen, options.gpus, gpu=True)
         chosen = replace(chosen, model=default.model) if recipe.init_from else chosen
         flags = shlex.join(flags_between(default, chosen))
         room = None if load else cache_room(planner.setting(prediction.layout, prediction.memory))

@@ -16,6 +16,7 @@ import torch
 from megak3.cli.recipe_flags import flags_between, parse
 from megak3.cli.tables import print_table
 from megak3.engine.feed import TextFeed
+from megak3.engine.graphs import without_refused_graphs
 from megak3.engine.initial import with_initial_weights
 from megak3.engine.launch import world_size
 from megak3.engine.layouts import arrangements, check_layout, layout_problem
@@ -102,7 +103,7 @@ def _layouts(recipe: Recipe, options: Options, ranks: int) -> list[Layout]:
     """Also finds, before any rank starts, whatever would make every layout fail."""
     recipe, _ = with_initial_weights(recipe)
     here, gpus = options.nproc * int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
-    if (recipe.device == "cuda" or (recipe.device == "auto" and gpus)) and gpus < here:
+    if _on_gpus(recipe) and gpus < here:
         raise ConfigError(
             f"{here} rank(s) on this node, but {gpus} GPU(s); lower --nproc or use --device cpu"
         )
@@ -123,6 +124,10 @@ def _layouts(recipe: Recipe, options: Options, ranks: int) -> list[Layout]:
     if recipe.feed is TextFeed:
         TextFeed(recipe, model).close()
     return named or [layout for layout in legal if _has_ranks(recipe.memory, model, layout.pp)]
+
+
+def _on_gpus(recipe: Recipe) -> bool:
+    return recipe.device == "cuda" or (recipe.device == "auto" and torch.cuda.device_count() > 0)
 
 
 def _has_ranks(memory: MemoryConfig, model: Model, pp: int) -> bool:
@@ -156,6 +161,9 @@ def _command(name: str, recipe: Recipe, ranks: int) -> str:
     if nodes > 1:
         meeting = f"{os.environ['MASTER_ADDR']}:29400"
         launcher += ["--nnodes", str(nodes), "--rdzv-backend", "c10d", "--rdzv-endpoint", meeting]
+    if recipe.cuda_graphs:
+        real = without_refused_graphs(with_initial_weights(recipe)[0], ranks, gpu=_on_gpus(recipe))
+        recipe = replace(recipe, cuda_graphs=real.cuda_graphs)
     start = [*launcher, "-m", "megak3"] if ranks > 1 else ["megak3"]
     return shlex.join([*start, "train", name, *flags_between(load_recipe(name), recipe)])
 

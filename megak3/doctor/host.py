@@ -19,6 +19,7 @@ from megak3.doctor.findings import Findings, Problem
 from megak3.engine import node
 from megak3.engine.capacity import check_training_fits
 from megak3.engine.feed import TextFeed
+from megak3.engine.graphs import check_graphs
 from megak3.engine.metrics import check_loggers
 from megak3.engine.recipe import Recipe
 from megak3.engine.stopwatch import device_name
@@ -59,6 +60,9 @@ def check_limits(findings: Findings, recipe: Recipe) -> float:
     mesh = findings.mesh
     findings.pool(lambda: _limits(mesh, several_hosts=len(set(findings.hosts.values())) > 1))
     findings.attempt(lambda: check_training_fits(recipe, mesh))
+    if recipe.cuda_graphs:
+        gpu = mesh.device.type == "cuda"
+        findings.attempt(lambda: check_graphs(recipe, recipe.build_model(_unconnected(mesh)), gpu=gpu))
     neighbours = list(findings.hosts.values()).count(findings.hosts[mesh.rank])
     figures = findings.gather([_limit(resource.RLIMIT_NOFILE), min(_host_memory()) / neighbours / GIB])
     files, memory = map(min, zip(*figures, strict=True))

@@ -16,6 +16,7 @@ from megak3.kernels.capture import Capture, OpenPacking
 from megak3.layers import Batch
 from megak3.layers.base import is_stock
 from megak3.model import Model
+from megak3.parallel import Mesh
 
 Pass = Callable[[Batch, Tensor], tuple[Tensor, Callable[[], None]]]
 """From a micro-batch and the loss's scales: where the objective's sums are added, and what runs it."""
@@ -23,8 +24,11 @@ Pass = Callable[[Batch, Tensor], tuple[Tensor, Callable[[], None]]]
 _REPLAYED = ("tokens", "targets", "packing", "on_losses")  # the fields of a batch that a replay follows
 
 
-def check_graphs(recipe: Recipe, model: Model) -> None:
-    """A replay skips Python, so all that keeps state or makes choices there is refused."""
+def check_graphs(recipe: Recipe, model: Model, *, gpu: bool | None = None) -> None:
+    """A replay skips Python, so all that keeps state or makes choices there is refused.
+
+    `gpu` says whether the run has GPUs, for a model that only stands for the run's.
+    """
     mesh, memory = model.mesh, recipe.memory
     obstacles = {
         f"dtype={recipe.dtype}": recipe.dtype != "bfloat16",
@@ -37,11 +41,22 @@ def check_graphs(recipe: Recipe, model: Model) -> None:
         "a vision tower": model.vision,
         "an MTP layer": model.head.mtp,
         "an objective other than NextToken": type(recipe.objective) is not NextToken,
-        "a device other than a GPU": mesh.device.type != "cuda",
+        "a device other than a GPU": not (mesh.device.type == "cuda" if gpu is None else gpu),
     }
     if found := [name for name, present in obstacles.items() if present]:
-        raise ConfigError(f"cuda_graphs does not go with {found[0]}; turn one of them off")
+        raise ConfigError(f"cuda_graphs does not go with {', nor with '.join(found)}; turn cuda_graphs off")
     _check_layers(model)
+
+
+def without_refused_graphs(recipe: Recipe, world_size: int, *, gpu: bool) -> Recipe:
+    """For a command that is printed: plans and profiles run without graphs, and so meet no refusal."""
+    if recipe.cuda_graphs:
+        try:
+            check_graphs(recipe, recipe.build_model(Mesh(recipe.layout, world_size)), gpu=gpu)
+        except ConfigError as error:
+            warn_once(f"{error}. The printed flags do that where they must")
+            return replace(recipe, cuda_graphs=False)
+    return recipe
 
 
 class MicroBatchGraphs:
