@@ -136,6 +136,12 @@ def test_cuda_graphs_that_train_would_refuse_are_a_fault_with_every_reason(tmp_p
     assert status == 1 and "dtype=float32, nor with a device other than a GPU" in fault
 
 
+@pytest.mark.parametrize("flag", ["--data.valid=nowhere", "--data.valid-sets=code=nowhere"])
+def test_validation_files_are_tried_beside_the_built_in_corpus(tmp_path, flag):
+    status, (fault,) = examined(tmp_path, 1, ["k3-tiny", flag])
+    assert status == 1 and "nowhere.idx" in fault
+
+
 def test_a_run_that_has_begun_needs_no_source_and_a_checkpoint_is_no_run(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("megak3.cli.doctor.examine", lambda *_: True)
     source, run, flags = str(tmp_path / "source"), tmp_path / "run", [str(RECIPE_FILE), "--stop-at", "1"]

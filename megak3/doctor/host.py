@@ -198,7 +198,8 @@ def _appears(path: Path) -> bool:
 
 def check_data(findings: Findings, recipe: Recipe) -> None:
     """A recipe's own feed may do anything, so only token files are tried."""
-    if recipe.feed is not TextFeed or not recipe.data.train:
+    data = recipe.data
+    if recipe.feed is not TextFeed or not (data.train or data.valid or data.valid_sets or recipe.curriculum):
         return
 
     def identity() -> str:
