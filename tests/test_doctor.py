@@ -54,7 +54,7 @@ def examined(folder, ranks, flags=(), plants=None):
     return statuses[0], [line for line in outputs[0].splitlines() if line.startswith("FAULT")]
 
 
-def test_a_sound_job_passes_and_plan_reads_its_network(tmp_path, capsys):
+def test_a_sound_job_passes_and_plan_reads_its_network(tmp_path, capsys, caplog):
     layout = "--layout.pp 2 --layout.vp 2 --layout.ep 2 --layout.node-size 2 --layout.zero 2".split()  # noqa: SIM905
     assert examined(tmp_path, 4, ["k3-tiny", "--out", "run", *layout]) == (0, [])
     assert os.listdir(tmp_path / "run") == ["network.json"]
@@ -67,6 +67,7 @@ def test_a_sound_job_passes_and_plan_reads_its_network(tmp_path, capsys):
     assumed = json.loads(capsys.readouterr().out)["assumptions"]
     assert (assumed["network"]["node_gpus"], assumed["network"]["latency_us"]) == (2, 20)
     assert assumed["network"]["gbit_s"] == pytest.approx(10 * measured.between_gb_s)
+    assert "measured on CPU ranks" in caplog.text
 
 
 def slow():

@@ -402,3 +402,12 @@ def test_a_plans_flags_have_cuda_graphs_only_where_train_takes_them(words, kept,
     main(f"plan k3-tiny --gpus 2 --top 0 --json --dtype bfloat16 --cuda-graphs {words}".split())
     (entry,) = json.loads(capsys.readouterr().out)["layouts"]
     assert ("--cuda-graphs" in entry["flags"]) == kept
+
+
+def test_a_plan_passes_on_trains_own_flags(tmp_path, capsys):
+    main(
+        ["plan", "k3-tiny", "--gpus", "1", "--top", "0", "--out", str(tmp_path / "my run"), "--timeout", "0"]
+    )
+    command = capsys.readouterr().out.splitlines()[-1].partition("megak3 train ")[2]
+    assert parse("train", Options, shlex.split(command))[1] == Options(tmp_path / "my run", 0)
+    assert not list(tmp_path.iterdir())

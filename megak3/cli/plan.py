@@ -19,6 +19,7 @@ from megak3.engine.layouts import check_layout
 from megak3.engine.policy import MemoryConfig
 from megak3.engine.recipe import Recipe
 from megak3.engine.stopwatch import communication, own_seconds
+from megak3.engine.watchdog import check_timeout
 from megak3.errors import ConfigError
 from megak3.layers.config import require_positive
 from megak3.parallel import Layout
@@ -60,9 +61,19 @@ class PlanOptions:
     images: ImageLoad = field(default_factory=ImageLoad)
     network_file: Path | None = None
     """The network that `megak3 doctor` measured. Any --network flags take precedence."""
+    out: Path | None = None
+    """As for `train`. It only goes into the printed flags: a plan writes nothing."""
+    timeout: float | None = None
+    """As for `train`. It too only goes into the printed flags."""
 
     def __post_init__(self) -> None:
         require_positive(self, "", may_be_zero=("top",))
+        check_timeout(self.timeout or 0)
+
+    @property
+    def for_train(self) -> list[str]:
+        given = {"--out": self.out, "--timeout": self.timeout}
+        return [word for flag, value in given.items() if value is not None for word in (flag, str(value))]
 
 
 def plan(argv: Sequence[str]) -> None:
@@ -95,7 +106,7 @@ def plan(argv: Sequence[str]) -> None:
         chosen = replace(recipe, layout=layout, memory=prediction.memory)
         chosen = without_refused_graphs(chosen, options.gpus, gpu=True)
         chosen = replace(chosen, model=default.model) if recipe.init_from else chosen
-        flags = shlex.join(flags_between(default, chosen))
+        flags = shlex.join([*options.for_train, *flags_between(default, chosen)])
         room = None if load else cache_room(planner.setting(prediction.layout, prediction.memory))
         more = {"cache": room and asdict(room), "flags": flags, "own": prediction is own}
         more |= {"rl": asdict(prediction.rl)} if prediction.rl else {}
@@ -158,6 +169,12 @@ def _as_measured(cluster: Cluster, path: Path | None, argv: Sequence[str]) -> tu
         return cluster, None
     flags = (re.match(r"--network\.([\w-]+)", word) for word in argv)
     measured = load_measured(path)
+    if " CPU rank" in str(measured.source):
+        logger.warning(
+            "%s was measured on CPU ranks, whose links say nothing of NVLink or NCCL. Run `megak3 doctor` on "
+            "the GPUs, or leave out --network-file",
+            path,
+        )
     return measured.applied_to(
         cluster, {flag[1].replace("-", "_") for flag in flags if flag}
     ), measured.source

@@ -34,11 +34,15 @@ _DISTRIBUTED = os.path.dirname(dist.__file__) + os.sep
 _CONNECTING = {module.__file__ for module in (launch, connect, group)}
 
 
+def check_timeout(timeout: float) -> None:
+    if not (timeout == 0 or 1 <= timeout <= 1e7):
+        raise ConfigError(f"--timeout {timeout:g} must be from 1 to 10,000,000 seconds, or 0 for no watchdog")
+
+
 @contextmanager
 def watched(out: str | os.PathLike[str], timeout: float) -> Iterator[Tracker]:
     """The meter for this rank's mesh. A `timeout` of 0 leaves the job unwatched."""
-    if not (timeout == 0 or 1 <= timeout <= 1e7):
-        raise ConfigError(f"--timeout {timeout:g} must be from 1 to 10,000,000 seconds, or 0 for no watchdog")
+    check_timeout(timeout)
     if not timeout:
         yield Tracker()
         return
