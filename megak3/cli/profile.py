@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import os
 import shlex
 from collections.abc import Sequence
@@ -26,6 +25,7 @@ from megak3.errors import ConfigError, TrainingError
 from megak3.layers.config import require_positive
 from megak3.model import Model
 from megak3.parallel import Layout, Mesh
+from megak3.parallel.expert import check_dispatch
 from megak3.planner.jobs import open_jobs
 from megak3.planner.profile import Row, ranked, sweep
 from megak3.planner.report import COLUMNS, cells, render
@@ -55,8 +55,8 @@ class Options:
 
     def __post_init__(self) -> None:
         require_positive(self, "")
-        if not 0 < self.timeout < math.inf:
-            raise ConfigError(f"timeout={self.timeout} must be a positive number of seconds")
+        if not 0 < self.timeout <= 1e7:
+            raise ConfigError(f"timeout={self.timeout} must be above 0 and at most 10,000,000 seconds")
 
 
 def profile(argv: Sequence[str]) -> None:
@@ -115,6 +115,8 @@ def _layouts(recipe: Recipe, options: Options, ranks: int) -> list[Layout]:
     ]
     for layout in named or ([] if legal else [recipe.layout]):
         check_layout(replace(recipe, layout=layout), ranks)
+    if not _on_gpus(recipe) and all(layout.dispatch == "symmetric" for layout in named or legal):
+        check_dispatch(Mesh((named or legal)[0], ranks, device="cpu"))
     model = recipe.build_model(Mesh())
     # A policy that names pipeline ranks needs that many of them.
     depths = [layout.pp for layout in named] or [
