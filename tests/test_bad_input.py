@@ -73,6 +73,35 @@ def test_huge_numbers_are_refused_before_any_work(flags, words, tmp_path, capsys
     assert not (tmp_path / "run").exists()
 
 
+HUGE = 10**23
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        (f"train {RECIPE_FILE} --memory.recompute moe:0", "moe@0 for pipeline rank 0"),
+        ("plan k3-tiny --gpus 1 --top 0 --memory.offload all:0@0", "is no layer"),
+        (f"plan k3-tiny --gpus 1 --memory.offload all --memory.offload-window {HUGE}", "offload_window"),
+        (f"plan k3-tiny --gpus 1 --data.seq-len {HUGE}", "data.seq_len"),
+        (f"plan k3-tiny --gpus 1 --lora.rank {HUGE}", "lora.rank"),
+        (f"plan k3-tiny --gpus {HUGE}", "1,048,576"),
+        (f"rehearse k3-tiny --gpus {HUGE}", "1,048,576"),
+        ("calibrate gpu.json --peak-tflops nan", "finite"),
+        ("calibrate gpu.json --nvlink-gb-s inf", "finite"),
+        (f"eval {GOLDEN}/text --seq-len {HUGE}", "data.seq_len"),
+        (f"eval {GOLDEN}/text --seq-len 32 --micro-batch {10**12} --data nowhere", "--micro-batch"),
+    ],
+)
+def test_other_numbers_that_cannot_be_meant_are_refused(command, words, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert words in refusal(capsys, *command.split())
+
+
+def test_showing_more_records_than_any_file_has_shows_them_all(capsys):
+    main(["prepare", str(RECIPE_FILE), "--tokenizer", "bytes", "--show", str(HUGE)])
+    assert capsys.readouterr().out
+
+
 def test_weights_that_do_not_fit_are_refused(monkeypatch, capsys):
     monkeypatch.setattr(capacity, "host_memory", lambda: 1000)
     assert "does not fit" in refusal(

@@ -16,6 +16,7 @@ from megak3.data import DataConfig, builtin_corpus
 from megak3.data.agreement import require_tokenizer
 from megak3.data.mixing import open_corpora, ordered_rows
 from megak3.engine import evaluation
+from megak3.engine.capacity import host_memory
 from megak3.engine.display import PLAIN_INTERVAL
 from megak3.engine.feed import validation_batches
 from megak3.engine.launch import join_job, pick_device, world_size
@@ -103,6 +104,8 @@ def evaluate(
     dtype = dtype or ("bfloat16" if pick_device(device).type == "cuda" else "float32")
     rows_at_once = micro_batch * max(1, layout.dp(ranks)) * layout.pp  # enough to fill the pipeline
     config = DataConfig(valid_sets=sets, seq_len=seq_len, micro_batch=micro_batch, global_batch=rows_at_once)
+    if 16 * seq_len * micro_batch > host_memory():  # its tokens and targets, which are padded row by row
+        raise ConfigError(f"--micro-batch {micro_batch} of --seq-len {seq_len} does not fit; lower them")
     block, adapt = load_composition(recipe)
     if names and not adapt:  # `adapt` may expect that layer
         weights.drop_mtp()

@@ -3,6 +3,7 @@
 import gc
 import json
 import logging
+import math
 import re
 import shlex
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ from megak3.engine.recipe import Recipe
 from megak3.engine.stopwatch import communication, own_seconds
 from megak3.engine.watchdog import check_timeout
 from megak3.errors import ConfigError
-from megak3.layers.config import require_positive
+from megak3.layers.config import require, require_positive
 from megak3.parallel import Layout
 from megak3.planner import calibration, rehearsal
 from megak3.planner.cache import cache_room
@@ -40,6 +41,7 @@ logger = logging.getLogger("megak3")
 
 VERSION = 1
 TOLERANCE = 0.05  # of the experts' balance, in a search across nodes
+MOST_GPUS = 1 << 20  # the search and the meshes walk through every rank
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class PlanOptions:
 
     def __post_init__(self) -> None:
         require_positive(self, "", may_be_zero=("top",))
+        require(self, "", "gpus", self.gpus <= MOST_GPUS, f"at most {MOST_GPUS:,}")
         check_timeout(self.timeout or 0)
 
     @property
@@ -324,6 +327,7 @@ class RehearseOptions:
 
     def __post_init__(self) -> None:
         require_positive(self, "", may_be_zero=("rank",))
+        require(self, "", "gpus", self.gpus <= MOST_GPUS, f"at most {MOST_GPUS:,}")
         if self.trace and (self.trace.is_dir() or not self.trace.parent.is_dir()):
             raise ConfigError(f"--trace {self.trace} must name a file in a directory that exists")
 
@@ -373,7 +377,7 @@ def calibrate(out: Path, /, peak_tflops: float | None = None, nvlink_gb_s: float
     """
     if out.is_dir() or not out.parent.is_dir():
         raise ConfigError(f"{out} must name a file in a directory that exists")
-    if min(nvlink_gb_s, 1 if peak_tflops is None else peak_tflops) <= 0:
-        raise ConfigError("--peak-tflops and --nvlink-gb-s must be positive")
+    if not all(0 < rate < math.inf for rate in (nvlink_gb_s, peak_tflops) if rate is not None):
+        raise ConfigError("--peak-tflops and --nvlink-gb-s must be positive and finite")
     calibration.calibrate(peak_tflops, nvlink_gb_s).save(out)
     print(f"Wrote {out}; use it with `megak3 plan RECIPE --gpu {shlex.quote(str(out))}`")

@@ -101,7 +101,7 @@ def prepare(
     ignore += ("images", "image") if image_field is None else ()
     reader = Reader(field, document, format, skip, image_field, max_patches, chat, pairs, ignore)
     number, encoding = 0, sys.stdout.encoding or "utf-8"
-    for number, record in enumerate(islice(first_records(paths, reader, loaded), show), 1):
+    for number, record in enumerate(islice(first_records(paths, reader, loaded), min(show, sys.maxsize)), 1):
         print(preview(number, record, loaded).encode(encoding, "backslashreplace").decode(encoding))
     if out is None:
         if not number:

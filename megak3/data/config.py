@@ -41,6 +41,11 @@ class DataConfig:
         for name in ("seq_len", "global_batch", "micro_batch"):
             if not 1 <= getattr(self, name) < math.inf:
                 raise ConfigError(f"data.{name}={getattr(self, name)} must be at least 1")
+        if self.seq_len * self.micro_batch > 2**48:  # shapes would overflow before any memory is asked for
+            raise ConfigError(
+                f"data.seq_len × data.micro_batch = {self.seq_len} × {self.micro_batch} tokens is more than "
+                "any memory holds; lower them"
+            )
         if len({weight is None for _, weight in self.mix}) > 1:
             raise ConfigError(f"data.train={' '.join(self.train)}: give every corpus a weight, or none")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megak3.errors import ConfigError
-from megak3.layers.config import require_positive
+from megak3.layers.config import require, require_positive
 from megak3.model import Model
 
 LISTS = ("recompute", "fp8", "offload")
@@ -50,6 +50,7 @@ class MemoryConfig:
 
     def __post_init__(self) -> None:
         require_positive(self, "memory.", may_be_zero=("offload_window",))
+        require(self, "memory.", "offload_window", self.offload_window <= 4096, "at most 4,096")
         if self.offload_dir and not self.offload_for_generation:
             raise ConfigError("memory.offload_dir does nothing alone; add --memory.offload-for-generation")
 
@@ -73,11 +74,16 @@ class MemoryConfig:
     def check(self, model: Model, pp: int) -> None:
         kinds = sorted({unit.kind for unit in model.units[1:-1]} | {"kda", "mla", "moe", "mlp"})
         for name, word in ((each, word) for each in LISTS for word in getattr(self, each)):
-            kind, _, ranks = Choice.parse(word)
+            kind, layers, ranks = Choice.parse(word)
             if kind not in ("all", *kinds):
                 raise ConfigError(
                     f"memory.{name} names {word!r}; choose from all, {', '.join(kinds)}. To narrow one down, "
                     "write moe@0-3 for those pipeline ranks, or moe:2@0 for a rank's first two such layers"
+                )
+            if layers == 0:
+                raise ConfigError(
+                    f"memory.{name} names {word!r}, which is no layer: the number after the colon counts a "
+                    f"rank's layers. Write {kind}:1 for the first of them, or {kind}@0 for pipeline rank 0"
                 )
             if ranks is not None and not ranks.start < ranks.stop <= pp:
                 raise ConfigError(

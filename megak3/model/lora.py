@@ -15,7 +15,7 @@ from torch import nn
 from megak3.errors import ConfigError
 from megak3.kernels.mxfp4 import BLOCK
 from megak3.kernels.weight import WeightFormat, format_of
-from megak3.layers.config import require_positive
+from megak3.layers.config import LARGEST_SIZE, require, require_positive
 from megak3.layers.lora import AdaptedExperts, Adapter
 from megak3.layers.moe import RoutedExperts
 from megak3.model.model import Model
@@ -50,6 +50,10 @@ class LoraConfig:
 
     def __post_init__(self) -> None:
         require_positive(self, "lora.", may_be_zero=("rank",))
+        for name in ("rank", "expert_rank"):
+            require(
+                self, "lora.", name, (getattr(self, name) or 0) <= LARGEST_SIZE, f"at most {LARGEST_SIZE:,}"
+            )
         if not 0 < self.alpha < math.inf:
             raise ConfigError(f"lora.alpha={self.alpha} must be positive and finite")
         if not self.targets or not set(self.targets) <= set(_TARGETS):
