@@ -162,6 +162,16 @@ def test_an_output_that_is_no_folder_is_refused(command, out, tmp_path, monkeypa
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
+@pytest.mark.parametrize("out", ["", "simplecache::s3://a/b", " s3://a/b", "10.0.0.1:/run", "~root/run"])
+def test_other_outputs_that_would_land_in_the_working_directory_are_refused(
+    out, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    for flags in (["--out", out], [f"--out={out}"]):
+        assert "--out" in refusal(capsys, "train", RECIPE_FILE, "--steps", 1, *flags)
+    assert not list(tmp_path.iterdir())
+
+
 HEAD = """
 import os, sys, megak3.cli, megak3.cli.train
 for command in sys.argv[1:]:

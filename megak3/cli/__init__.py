@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import tyro
 
-from megak3.cli.guards import explanation, silence_closed_outputs, with_paths_checked
+from megak3.cli.guards import explanation, refuse_an_empty_out, silence_closed_outputs, with_paths_checked
 from megak3.engine.launchers import adopt_launcher, without_local_rank
 from megak3.errors import Megak3Error
 
@@ -65,6 +65,7 @@ def _run(argv: Sequence[str] | None) -> None:
     module, function = COMMANDS[name][0].split(":")
     command = getattr(importlib.import_module(f"megak3.cli.{module}"), function)
     try:
+        refuse_an_empty_out(argv)
         if name in RECIPE_COMMANDS:
             command(argv[1:])
         else:

@@ -6,14 +6,22 @@ import inspect
 import os
 import select
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from megak3.errors import ConfigError
 from megak3.paths import require_local
 
 # Flags that may name a file, though they are text.
 _TEXT_PATHS = ("data", "train", "valid", "valid_sets", "tokenizer", "recipe", "gpu")
+
+
+def refuse_an_empty_out(argv: Sequence[str]) -> None:
+    """An unset variable gives one, and once it is a `Path` it is the working directory."""
+    if "--out=" in argv or ("--out", "") in pairwise(argv):
+        raise ConfigError("--out is empty; name a path, or write . for the working directory")
 
 
 def check_paths(value: Any, name: str = "") -> None:
