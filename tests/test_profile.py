@@ -9,6 +9,7 @@ import sys
 import time
 from functools import partial
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 import torch
@@ -181,3 +182,11 @@ def test_on_a_gpu_events_time_the_parts(tmp_path):
 def test_the_winners_command_leaves_out_cuda_graphs_that_train_would_refuse():
     recipe, _ = parse("train", Options, ["k3-tiny", "--cuda-graphs", "--dtype=bfloat16", "--device=cpu"])
     assert _command("k3-tiny", recipe, 1) == "megak3 train k3-tiny --dtype bfloat16 --device cpu"
+
+
+def test_a_layout_that_train_would_refuse_is_not_measured(tmp_path):
+    layouts = "ep=2", "ep=2,dispatch=symmetric,node-size=1"
+    flags = "--nproc", "2", "--repeats", "1", "--out", str(tmp_path), "--layouts", *layouts
+    main(["profile", str(Path(__file__).with_name("micro_recipe.py")), *flags])
+    ran, refused = json.loads((tmp_path / "profile.json").read_text())["layouts"]
+    assert ran["status"] == "ok" and "span nodes of 1" in refused["error"]

@@ -100,7 +100,10 @@ class Scorer:
             """Up to the first stop string, and whether there is one."""
             tokens = sample.tokens[:-1] if sample.tokens and sample.tokens[-1] in stop else sample.tokens
             tokens = [token for token in tokens if token not in hidden]
-            whole = prompts[sample.key].read(tokens, self.tokenizer).content
+            if self.chat:
+                whole = prompts[sample.key].read(tokens, self.tokenizer).content
+            else:  # without its prompt, as lm-eval decodes it, though that may drop a first space
+                whole = self.tokenizer.decode(tokens)
             ends = [whole.index(x) for x in questions[sample.key].until if x and x in whole]
             return whole[: min(ends, default=None)], bool(ends)
 

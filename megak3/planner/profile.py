@@ -12,15 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from megak3.engine.hardware import GpuMonitor
 from megak3.engine.initial import with_initial_weights
-from megak3.engine.launch import pick_device
+from megak3.engine.launch import join_job, pick_device
 from megak3.engine.recipe import Recipe
 from megak3.engine.stopwatch import Span, Stopwatch, communication, device_name, own_seconds, peak_bytes
 from megak3.engine.trainer import Trainer
-from megak3.parallel import Layout, Mesh
+from megak3.parallel import Layout
 from megak3.planner.jobs import Jobs
 
 Row = dict[str, Any]
@@ -68,11 +67,15 @@ def _measure(load: Callable[[], Recipe], layout: Layout, repeats: int) -> Row:
     """One step warms up, `repeats` are timed whole, and a last one is timed in parts."""
     recipe, weights = with_initial_weights(load())
     recipe = replace(recipe, layout=layout, steps=max(recipe.steps, repeats + 2), cuda_graphs=False)
-    device = pick_device(recipe.device)
-    watch = Stopwatch(device)
-    mesh = Mesh(layout, dist.get_world_size(), dist.get_rank(), device=device, connect=True, meter=watch)
-    trainer = Trainer(recipe, mesh)
-    trainer.initialize(weights)
+    watch = Stopwatch(pick_device(recipe.device))
+    with join_job(layout, recipe.device, meter=watch) as mesh:  # with `train`'s refusals and NUMA binding
+        trainer = Trainer(recipe, mesh)
+        trainer.initialize(weights)
+        return _time_steps(trainer, watch, repeats)
+
+
+def _time_steps(trainer: Trainer, watch: Stopwatch, repeats: int) -> Row:
+    mesh, device = trainer.mesh, trainer.mesh.device
 
     def together() -> float:
         mesh.world.all_reduce(signal := torch.zeros(1, device=device)).wait()
