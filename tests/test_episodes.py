@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated, Literal
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -43,6 +44,7 @@ from megak3.posttrain import (
     workers,
 )
 from megak3.posttrain.dialogue import Dialogue, message_of
+from megak3.posttrain.episode import Episode, Group
 from megak3.posttrain.task import rendered
 from megak3.posttrain.tools import tool
 from tests import micro_recipe
@@ -556,6 +558,16 @@ def test_what_cannot_work_is_refused_before_the_first_step(scripted):
     ]:
         with pytest.raises(ConfigError, match=message):
             Trainer(scripted(None, replace(Task([ASK], one), **changes)), Mesh())
+
+
+def test_rewards_that_differ_by_rounding_alone_give_no_advantage():
+    def advantages(*given):
+        return Group(0, None, [Episode(0, reward=x) for x in given]).advantages()
+
+    for pair in (0.1 + 0.2, 0.3), (float(np.float32(0.3)), 0.3), (0.1 + 0.2 - 0.3, 0.0):
+        assert advantages(*pair, None) == [0, 0, None]
+    for pair in (1.0, 1 - 1e-6), (1e6 + 1, 1e6), (2e-9, 1e-9):
+        assert advantages(*pair)[0] > 0
 
 
 def test_the_manuals_examples_run():

@@ -19,6 +19,8 @@ from megak3.posttrain.task import Prompt
 
 CUT_OFF = -1.0
 _STRIDE = 256  # tokens
+_ROUNDING = 3e-7  # of a reward that was added up in float32
+_NOTHING = 1e-12  # what is left of float64 terms that cancel
 _TRANSIENT = {"transient": True}
 
 
@@ -266,6 +268,8 @@ class Group:
     def advantages(self) -> list[float | None]:
         """None for an episode that is left out."""
         rewards = [episode.reward for episode in self.episodes if episode.reward is not None]
-        # The mean of equal numbers may round to another.
-        mean = sum(rewards) / len(rewards) if len(set(rewards)) > 1 else max(rewards, default=0)
+        # The optimizer would scale a difference that is only rounding up to a whole step.
+        if not rewards or math.isclose(min(rewards), max(rewards), rel_tol=_ROUNDING, abs_tol=_NOTHING):
+            return [None if episode.reward is None else 0.0 for episode in self.episodes]
+        mean = sum(rewards) / len(rewards)
         return [None if episode.reward is None else episode.reward - mean for episode in self.episodes]
