@@ -570,6 +570,13 @@ def test_rewards_that_differ_by_rounding_alone_give_no_advantage():
         assert advantages(*pair)[0] > 0
 
 
+def test_a_reply_at_effort_none_is_not_taken_for_reasoning(tmp_path):
+    prompt = replace(ASK, effort="none")
+    assert prompt.read(written("hi")[:-1], BYTES) == ("", "hi")
+    with_template(tmp_path, opening="{{ '' if enable_thinking is false else '<think>' }}")
+    assert prompt.read((tokenizer := load_tokenizer(tmp_path)).encode("hi"), tokenizer) == ("", "hi")
+
+
 def test_the_manuals_examples_run():
     page = (Path(__file__).parents[1] / "docs" / "agents.md").read_text()
     names = {"Annotated": Annotated, **vars(posttrain)}

@@ -15,6 +15,7 @@ from megak3.data.agreement import warn
 from megak3.data.chat_format import chat_format
 from megak3.data.conversation import Message, prompt_of
 from megak3.data.pictures import MAX_PATCHES, Picture, patches
+from megak3.data.reply import whole_reply
 from megak3.data.text_stream import Detokenizer
 from megak3.errors import ConfigError
 from megak3.layers.image import Grid, Image, Window, in_cells
@@ -32,7 +33,7 @@ class Prompt:
     """Whatever the reward function needs."""
     domain: str = ""
     effort: str | None = None
-    """low, medium, high or max. A conversation is in thinking mode if it has one."""
+    """low, medium, high or max. A conversation is in thinking mode if it has one. "none" turns that off."""
     budget: int | None = None
     """The usual length of a response, in tokens."""
 
@@ -56,6 +57,9 @@ class Prompt:
         if isinstance(self.text, str):
             before = tokenizer.encode(self.text[-8:])  # alone, a first word may lose its space
             return chat.Reply("", Detokenizer(tokenizer, before).flush(response))
+        if self.effort and self.effort.lower() == "none":  # a template's default may be to think
+            segments = rendered([{"role": "user", "content": "Hi"}], self.effort, tokenizer).segments
+            return whole_reply(chat_format(tokenizer).reader(segments, tools=False), response)
         return chat_format(tokenizer).read(response, thinking=bool(self.effort))
 
     def stop(self, tokenizer: Tokenizer) -> int:
