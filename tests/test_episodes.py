@@ -577,6 +577,16 @@ def test_a_reply_at_effort_none_is_not_taken_for_reasoning(tmp_path):
     assert prompt.read((tokenizer := load_tokenizer(tmp_path)).encode("hi"), tokenizer) == ("", "hi")
 
 
+def test_a_reward_may_wrap_an_async_one_and_a_group_reward_must_be_in_order(scripted):
+    async def later():
+        return 2
+
+    task = Task([ASK], lambda *_: later(), samples=2, group_reward=lambda xs: (n for n in range(len(xs))))
+    assert rewards(played(scripted(lambda *_: "ok", task))[0]) == [2, 3]
+    with pytest.raises(TrainingError, match="give a list, in the order"):
+        played(scripted(lambda *_: "ok", replace(task, group_reward=lambda _: {0: 5.0, 1: 5.0})))
+
+
 def test_the_manuals_examples_run():
     page = (Path(__file__).parents[1] / "docs" / "agents.md").read_text()
     names = {"Annotated": Annotated, **vars(posttrain)}

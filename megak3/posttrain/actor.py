@@ -3,11 +3,12 @@
 Each job gives an event: JSON that all ranks of the copy then apply to the episode.
 """
 
+import inspect
 import json
 import logging
 import math
 import threading
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Set
 from copy import deepcopy
 from functools import partial
 from numbers import Integral
@@ -90,7 +91,10 @@ class Actor:
 
         def job() -> Event:
             try:
-                return {"reward": number(reward(*self._asked()))}
+                given = reward(*self._asked())
+                if inspect.isawaitable(given):  # as from a lambda or a decorator around an async function
+                    given = self.workers.start(self._call("the reward function", lambda x: x, given)).result()
+                return {"reward": number(given)}
             except ToolError as error:
                 return _blamed(error)
 
@@ -206,7 +210,10 @@ def number(reward: Any) -> float:
     return float(reward)
 
 
-def group_event(rewards: Sequence[Any], count: int) -> Event:
-    if len(rewards) != count:
+def group_event(given: Any, count: int) -> Event:
+    # A dict would give its keys, and a set has no order.
+    if isinstance(given, Mapping | Set) or not isinstance(given, Iterable):
+        raise Failure(f"the group reward gave {given!r:.80}; give a list, in the order of the trajectories")
+    if len(rewards := list(given)) != count:
         raise Failure(f"the group reward gave {len(rewards)} numbers for {count} trajectories")
     return {"rewards": [None if reward is None else number(reward) for reward in rewards]}
