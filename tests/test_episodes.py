@@ -587,6 +587,18 @@ def test_a_reward_may_wrap_an_async_one_and_a_group_reward_must_be_in_order(scri
         played(scripted(lambda *_: "ok", replace(task, group_reward=lambda _: {0: 5.0, 1: 5.0})))
 
 
+def test_values_from_a_table_reach_the_model_the_metrics_and_the_rollouts(scripted, tmp_path):
+    def total() -> dict:
+        return {"sum": np.int64(7), "row": np.arange(2)}
+
+    prompts = [replace(ASK, domain=x, budget=np.int64(400)) for x in (0, None)]
+    task = Task(prompts, one, samples=2, multiples={None: 1}, harness=Harness([total]))
+    script = lambda text, _: "ok" if '{"sum": 7, "row": [0, 1]}' in text else Call("total", {})  # noqa: E731
+    train(scripted(script, task, steps=2), tmp_path)
+    assert [x["reward_0"] for x in metrics(tmp_path) if "reward_0" in x] == [1]
+    main(["rollouts", str(tmp_path)])
+
+
 def test_the_manuals_examples_run():
     page = (Path(__file__).parents[1] / "docs" / "agents.md").read_text()
     names = {"Annotated": Annotated, **vars(posttrain)}

@@ -7,6 +7,7 @@ import math
 import reprlib
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import PIL.Image
@@ -133,12 +134,20 @@ def content_of(observation: Any, most: int | None = None) -> str | list[Json]:
             else {"type": "text", "text": content_of(x, most)}
             for x in parts
         ]
-    text = observation if isinstance(observation, str) else json.dumps(observation, ensure_ascii=False)
+    as_json = partial(json.dumps, ensure_ascii=False, default=from_array)
+    text = observation if isinstance(observation, str) else as_json(observation)
     text = text.encode(errors="replace").decode()  # a lone surrogate has no tokens
     if most is None or len(text) <= most:
         return text
     head, tail = text[: most - most // 2], text[len(text) - most // 2 :]
     return f"{head}\n[{len(text) - most:,} characters left out]\n{tail}"
+
+
+def from_array(value: Any) -> Any:
+    """For `json.dumps`. Numbers from a table or a model are NumPy's or torch's."""
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"{reprlib.repr(value)} is not JSON; give a text, a number, a list or a dict")
+    return value.tolist()
 
 
 def _writable(call: Call) -> Call:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from megak3.errors import DataError
+from megak3.posttrain.dialogue import from_array
 from megak3.posttrain.episode import Group
 
 logger = logging.getLogger("megak3")
@@ -40,7 +41,9 @@ def write_rollouts(out: Path, kind: str, batch: int, copy: int, groups: Sequence
         if groups:
             with partial.open("w") as file:
                 file.writelines(
-                    json.dumps(x) + "\n" for group in groups for x in _records(group, kind, batch)
+                    json.dumps(x, default=from_array) + "\n"
+                    for group in groups
+                    for x in _records(group, kind, batch)
                 )
             partial.replace(path)
     except OSError as error:
@@ -108,7 +111,7 @@ def _records(group: Group, kind: str, batch: int) -> list[dict[str, Any]]:
     given = [{**x, "weight": 0} if x["role"] == "assistant" else x for x in group.rules.dialogue.given()]
     for index, (episode, advantage) in enumerate(zip(group.episodes, group.advantages(), strict=True)):
         facts = {"version": VERSION, "kind": kind, "step": batch, "group": group.number, "index": index}
-        facts |= {"domain": prompt.domain, "budget": prompt.budget, "advantage": advantage}
+        facts |= {"domain": prompt.domain_name, "budget": prompt.budget, "advantage": advantage}
         names = ("reward", "ending", "error", "length", "turns", "calls", "tool_errors")
         facts |= {name: getattr(episode, name) for name in names} | {"contexts": len(episode.segments)}
         facts |= {"chat": not group.rules.dialogue.plain and not episode.outside}

@@ -52,7 +52,7 @@ WORKERS = 64
 
 def reinforcement(recipe: Recipe, task: Task, objective: PolicyGradient | None = None) -> Recipe:
     """`recipe`, changed to learn from the task's rewards, or from its teachers if it has any."""
-    domains = tuple(sorted({prompt.domain for prompt in (*task.prompts, *task.held_out)} - {""}))
+    domains = tuple(sorted({prompt.domain_name for prompt in (*task.prompts, *task.held_out)} - {""}))
     objective = replace(objective or PolicyGradient(), domains=domains)
     if type(objective) is PolicyGradient:  # a subclass may give its own sums
         objective = replace(objective, logs_mismatch=True)
@@ -317,7 +317,7 @@ class Rollouts:
         documents, mesh = [], self.mesh
         for place, group in groups.items():
             prompt = group.rules.prompt
-            domain = self.domains.index(prompt.domain) if prompt.domain else len(self.domains)
+            domain = self.domains.index(prompt.domain_name) if prompt.domain_name else len(self.domains)
             teacher = self._taught.index(self.task.teacher(prompt)) if self._taught else 0  # type: ignore[arg-type]
             for n, (episode, advantage) in enumerate(zip(group.episodes, group.advantages(), strict=True)):
                 if advantage is not None and episode.reward is not None:

@@ -37,6 +37,11 @@ class Prompt:
     budget: int | None = None
     """The usual length of a response, in tokens."""
 
+    @property
+    def domain_name(self) -> str:
+        """For metrics and files. A table's column may hold numbers, or None."""
+        return "" if self.domain is None else str(self.domain)
+
     def encode(self, tokenizer: Tokenizer) -> list[int]:
         ids, images = self.with_images(tokenizer)
         if images:
