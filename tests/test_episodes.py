@@ -7,6 +7,7 @@ import random
 import re
 import threading
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
@@ -597,6 +598,23 @@ def test_values_from_a_table_reach_the_model_the_metrics_and_the_rollouts(script
     train(scripted(script, task, steps=2), tmp_path)
     assert [x["reward_0"] for x in metrics(tmp_path) if "reward_0" in x] == [1]
     main(["rollouts", str(tmp_path)])
+
+
+def test_tools_from_a_generator_stay_and_fields_of_another_kind_are_named():
+    harness = Harness(x for x in [add])
+    assert [*harness.tools] == [*harness.tools] == [add]
+    for name, value in [
+        *(("prompts", x) for x in (["Go."], iter([ASK]), [Prompt(ASK.text[0])])),
+        ("harness", [add]),
+        ("environment", Environment(ASK)),
+        ("teachers", "runs/a"),
+        ("multiples", 2),
+    ]:
+        with pytest.raises(ConfigError, match=f"the task's {name}"):
+            replace(Task([ASK], one), **{name: value})
+    for wrong in lambda: Harness(add), lambda: tool(partial(add, b=2)):
+        with pytest.raises(ConfigError, match="tool"):
+            wrong()
 
 
 def test_the_manuals_examples_run():

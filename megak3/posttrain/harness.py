@@ -1,7 +1,7 @@
 """How a model is set to work: its tools, its system prompt, and how its context is kept short."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -63,6 +63,10 @@ class Harness:
     """Seconds for each call of a tool, an environment or a reward."""
 
     def __post_init__(self) -> None:
+        if not isinstance(self.tools, Iterable):
+            raise ConfigError(f"the harness's tools={self.tools!r:.60} must be a list; put it in one")
+        if isinstance(self.tools, Iterator):  # the first reader would use it up
+            object.__setattr__(self, "tools", list(self.tools))
         sizes = {"max_turns": self.max_turns, "max_result": self.max_result, "timeout": self.timeout}
         sizes |= {"compaction.tokens": self.compaction.tokens} if self.compaction else {}
         for name, size in sizes.items():

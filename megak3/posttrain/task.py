@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cache
 from pathlib import Path
@@ -175,6 +175,7 @@ class Task:
     """`prompts` only stand in for those of this absent file. That is enough to plan, but not to train."""
 
     def __post_init__(self) -> None:
+        self._check_kinds()
         if not self.prompts:
             raise ConfigError("the task has no prompts")
         if self.samples < (least := 1 if self.teachers else 2):
@@ -210,6 +211,24 @@ class Task:
                     f"none of the task's teachers, {list(self.teachers)}, is for domain={prompt.domain!r} "
                     f"and effort={prompt.effort!r}"
                 )
+
+    def _check_kinds(self) -> None:
+        for name in ("prompts", "held_out"):
+            if isinstance(prompts := getattr(self, name), Iterator):
+                raise ConfigError(f"the task's {name} can be read only once; put them in a list")
+            for x in prompts:
+                if not hasattr(x, "budget") or isinstance(x.text, Mapping):
+                    raise ConfigError(
+                        f"the task's {name} hold {x!r:.60}; write Prompt(text) or Prompt([message, ...])"
+                    )
+        for name, wanted, fits in [
+            ("harness", "Harness(tools)", isinstance(self.harness, Harness) or callable(self.harness)),
+            ("environment", "the class itself", self.environment is None or callable(self.environment)),
+            ("teachers", "{domain: path}", isinstance(self.teachers or {}, Mapping)),
+            ("multiples", "{effort: multiple}", isinstance(self.multiples or {}, Mapping)),
+        ]:
+            if not fits:
+                raise ConfigError(f"the task's {name} is {getattr(self, name)!r:.60}; give {wanted}")
 
     def allowance(self, prompt: Prompt) -> float:
         """The most tokens that a response may have, with its stop token."""

@@ -57,7 +57,12 @@ ToolLike = Tool | ToolServer | Callable[..., Any]
 
 def tool(function: Callable[..., Any], name: str | None = None) -> Tool:
     """Its docstring describes the tool, and `Annotated[type, "text"]` a parameter."""
-    name, hints = name or function.__name__, get_type_hints(function, include_extras=True)
+    if not (callable(function) and (name := name or getattr(function, "__name__", None))):
+        raise ConfigError(
+            f"the tool {function!r:.60} is no function with a name; call it from a typed `def`, "
+            "or write a Tool"
+        )
+    hints = get_type_hints(function, include_extras=True)
     properties, required = {}, []
     for key, parameter in inspect.signature(function).parameters.items():
         if key not in hints or parameter.kind not in (
