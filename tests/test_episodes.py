@@ -617,6 +617,23 @@ def test_tools_from_a_generator_stay_and_fields_of_another_kind_are_named():
             wrong()
 
 
+def test_an_empty_environment_counts_and_play_pauses_without_one():
+    class Stack(Environment):
+        items = (1,)
+
+        def __len__(self):
+            return len(self.items)
+
+        def step(self, turn):
+            self.items = ()
+
+        def reward(self, trajectory):
+            return 5
+
+    assert play(Task([ASK], environment=Stack), ASK, lambda _: "ok")[0] == 5
+    assert play(Task([ASK], one), ASK, lambda _: "ok", pausing=True)[0] == 1
+
+
 def test_the_manuals_examples_run():
     page = (Path(__file__).parents[1] / "docs" / "agents.md").read_text()
     names = {"Annotated": Annotated, **vars(posttrain)}

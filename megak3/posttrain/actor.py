@@ -65,7 +65,8 @@ class Actor:
             ]
             return {"messages": messages, "calls": len(calls), "tool_errors": sum(bad for _, bad in results)}
         try:
-            observation = self._environment and await self._call("step", self._environment.step, turn)
+            world = self._environment  # it may have a length, so its truth says nothing
+            observation = None if world is None else await self._call("step", world.step, turn)
         except ToolError as error:
             observation = content_of(f"Error: {error}", self.harness.max_result)
         return {"end": True} if observation is None else self._shown(observation)
@@ -73,7 +74,7 @@ class Actor:
     async def score(self) -> Event:
         total = 0.0
         try:
-            if self._environment:
+            if self._environment is not None:
                 trajectory = self.rules.trajectory(self.episode)
                 total += number(
                     await self._call("the environment's reward", self._environment.reward, trajectory)
@@ -103,7 +104,7 @@ class Actor:
     async def pause(self, root: Path, name: str) -> Event:
         """The state lies in its folder too, so that it can be discarded once no checkpoint names it."""
         await self._resume(root)
-        assert self._environment
+        assert self._environment is not None
         (files := root / name / "files").mkdir(parents=True)
         state = await self._call("pause", self._environment.pause, files)
         (root / name / "state.json").write_text(json.dumps(state, allow_nan=False))
@@ -118,7 +119,7 @@ class Actor:
     async def close(self) -> Event:
         environment, self._environment = self._environment, None
         try:
-            await self._call("close", environment.close) if environment else None
+            await self._call("close", environment.close) if environment is not None else None
         except (Failure, ToolError) as error:
             logger.warning("An environment may not have been freed: %s", error)
         return {}
@@ -146,7 +147,7 @@ class Actor:
         observation, offered, found = None, list(self.harness.tools), list[Tool]()
         if self.task.environment:
             self._environment = await self._call("the environment", self.task.environment, self.rules.prompt)
-            assert self._environment
+            assert self._environment is not None
             observation = await start(self._environment)
             offered += await self._call("tools", self._environment.tools)
         for each in offered:

@@ -38,7 +38,7 @@ def play(task: Task, prompt: Prompt, script: Script, *, pausing: bool = False) -
             episode.tools = event["tools"]
             while "messages" in event and episode.turns < rules.dialogue.harness.max_turns:
                 episode.messages += event["messages"]
-                if pausing:
+                if pausing and task.environment:
                     episode.paused = ask(actor.pause(Path(folder), str(episode.turns)))["paused"]
                     states.append(episode.paused[0])
                     ask(actor.close())
