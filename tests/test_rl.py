@@ -239,6 +239,17 @@ def test_a_run_resumes_its_paused_rollouts_exactly_and_on_two_ranks(distil, base
     assert_same_run(ranks, whole, 1e-8)
 
 
+def test_a_resume_names_another_teacher_reference_or_objective(bases, caplog):
+    def feed_of(name, kl):
+        task = replace(TASK, teachers=dict.fromkeys("xy", bases / name), reference=bases / name)
+        return trainer_of(reinforcement(rl(bases), task, PolicyGradient(kl=kl))).feed
+
+    (first := feed_of("ab", 0.1)).restore(first.state())
+    assert "Changed" not in caplog.text
+    feed_of("c", 0.7).restore(first.state())
+    assert all(x in caplog.text for x in ("teachers was", "reference was", "kl was 0.1 and is now 0.7"))
+
+
 def test_what_cannot_work_is_refused(bases, tmp_path):
     for changes, message in [
         ({"samples": 3}, "multiple of the task's samples=3"),

@@ -176,6 +176,7 @@ class Rollouts:
     def state(self) -> dict[str, Any]:
         pool, budgets = [group.stored() for group in self.pool], list(self.problems.budgets.items())
         state = {"version": _VERSION, "begun": self.begun, "batch": self.batch, "stop": sorted(self.stop)}
+        state["aims"] = self._aims()
         return json.loads(
             json.dumps(state | {"pool": pool, "budgets": budgets, "terms": self.problems.terms()})
         )
@@ -199,6 +200,8 @@ class Rollouts:
             if self.mesh.rank == 0:
                 again = f". The {len(self.pool)} paused prompt(s) begin again" * bool(self.pool)
                 logger.warning("Changed: %s%s", "; ".join(changed), again)
+        if self.mesh.rank == 0 and (changed := list(changes(state.get("aims", {}), self._aims()))):
+            logger.warning("Changed: %s", "; ".join(changed))
 
     def close(self) -> None:
         self.teachers.close()
@@ -208,6 +211,14 @@ class Rollouts:
         if self._scratch:
             self._scratch.cleanup()
         self._workers = self._engine = self._scratch = None
+
+    def _aims(self) -> dict[str, str]:
+        """What decides the loss, but not the episodes, so paused ones outlast a change."""
+        task, objective = self.task, self.recipe.objective
+        teachers = {key: str(path) for key, path in sorted(task.teachers.items(), key=str)}
+        aims = {"the task's teachers": str(teachers), "the task's reference": str(task.reference)}
+        names = ("ratios", "penalty", "teacher_clip", "kl")
+        return aims | {f"the objective's {name}": str(getattr(objective, name, None)) for name in names}
 
     @contextmanager
     def _generating(self) -> Iterator[Engine]:
