@@ -267,7 +267,7 @@ def test_questions_are_read_as_people_save_them_or_refused_by_line(tmp_path):
         ("b", "low", 30, ""),
     ]
     for key, value in [
-        *(("answer", x) for x in (None, 391.0, ["a"], True)),
+        *(("answer", x) for x in (None, 391.0, 0.00001, math.inf, ["a"], True)),
         ("budget", 0.5),
         ("question", ""),
     ]:

@@ -1,5 +1,6 @@
 """Questions with one right answer, from a file."""
 
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,8 @@ def _text(record: dict[str, Any], key: str) -> str:
     # A table turns 391 into 391.0, which no reply would match.
     if isinstance(value, float) and value.is_integer():
         raise DataError(f'`{key}` is {value}; write it as the text that is meant, "{value:.0f}" or "{value}"')
+    if isinstance(value, float) and ("e" in str(value) or math.isinf(value)):  # 0.00001 would become 1e-05
+        raise DataError(f"`{key}` reads as {value}; write it in quotes, as the text that is meant")
     if type(value) not in (str, int, float) or value != value or not str(value).strip():
         raise DataError(f"`{key}` must be a text or a number, not {shown(value)}")
     return str(value)
