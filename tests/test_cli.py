@@ -1,6 +1,7 @@
 """The commands, as a user chains them."""
 
 import json
+import shlex
 
 import pytest
 import torch
@@ -60,6 +61,15 @@ def test_eval_export_import_and_load_model_agree(trained, capsys):
         run("eval", trained / source, "--data", trained / "fox", "--dtype", "float64", "--device", "cpu")
         assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(expected.item(), rel=1e-10)
     assert (trained / "hf/tokenizer.json").exists()
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+def test_train_takes_the_flags_that_plan_prints_for_a_stored_model(lora, trained, tmp_path, capsys):
+    flags = "--init-from", trained / "run", "--lora.rank", lora, "--data.train", trained / "fox", "--steps", 1
+    run("plan", RECIPE_FILE, "--gpus", 1, "--top", 0, "--json", "--out", tmp_path, *flags)
+    (layout,) = json.loads(capsys.readouterr().out)["layouts"]
+    run("train", RECIPE_FILE, *shlex.split(layout["flags"]))
+    assert metrics(tmp_path)[0]["loss"] < metrics(trained / "run")[0]["loss"] - 1
 
 
 def test_init_from_takes_the_weights_and_the_config(trained, tmp_path):

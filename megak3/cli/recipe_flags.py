@@ -56,7 +56,7 @@ def flags_between(base: Any, new: Any, prefix: str = "") -> list[str]:
     for field in dataclasses.fields(new):
         old, value = getattr(base, field.name), getattr(new, field.name)
         name = field.name.replace("_", "-")
-        if old == value or (not prefix and name in CODE_FIELDS):
+        if old == value or (not prefix and field.name in CODE_FIELDS):
             continue
         if dataclasses.is_dataclass(old) and dataclasses.is_dataclass(value):
             words += flags_between(old, value, f"{prefix}{name}.")
