@@ -24,6 +24,19 @@ def only_the_head(model):
     model.train_only(model.head)
 
 
+def test_requires_grad_false_freezes():
+    def adapt(model):
+        model.units[1].requires_grad_(False)
+
+    trainer = Trainer(
+        replace(RECIPE, model=replace(RECIPE.model, num_layers=1, mla_layers=()), adapt=adapt), Mesh()
+    )
+    trainer.initialize()
+    before = [parameter.clone() for parameter in trainer.model.units[1].parameters()]
+    trainer.step(1)
+    assert all(map(torch.equal, before, trainer.model.units[1].parameters()))
+
+
 def base(folder):
     model = replace(recipe().model, moe=replace(recipe().model.moe, expert_width=32, latent_size=32))
     train(replace(recipe(), model=model, dtype="float32", steps=1), folder / "base")

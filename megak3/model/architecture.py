@@ -11,7 +11,7 @@ from megak3.model.k3 import BlockBuilder, build_model, k3_block
 from megak3.model.label import Label, label_of
 from megak3.model.model import Model
 from megak3.parallel import Mesh
-from megak3.parallel.sharding import Part
+from megak3.parallel.sharding import MOMENTS, Part, freeze, sharding_of
 
 Adapt = Callable[[Model], None]
 
@@ -40,6 +40,11 @@ class Architecture:
             self.adapt(model)
             model.check_parameters()
             model.number_routers()
+        if self.adapt or self.block is not k3_block:
+            # PyTorch's way to freeze leaves the update rule as it was.
+            freeze(
+                p for p in model.all_parameters() if not p.requires_grad and sharding_of(p).rule in MOMENTS
+            )
         return model
 
     def describe(self, mesh: Mesh | None = None) -> tuple[Label, list[Part]]:
