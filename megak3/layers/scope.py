@@ -79,6 +79,21 @@ class Scope:
 
     def _sharding(self, parts: tuple[Part, ...], rule: Rule, split: Group | None, dim: int) -> Sharding:
         mesh = self.mesh
-        # An unsplit weight meets other tokens or other heads on each tp rank, so those sum its gradient too.
-        replicas = mesh.stage if split is None else mesh.dp if split is mesh.heads else mesh.dp_cp
-        return Sharding(parts, rule, self.replicas or replicas, split or mesh.single, dim)
+        split, (name, shape) = split or mesh.single, (parts[0].name, parts[0].shape)
+        if split is mesh.heads or split is mesh.sequence:
+            replicas = mesh.dp
+        elif split is mesh.tp:
+            replicas = mesh.dp_cp
+        elif split.size == 1:
+            # It meets other tokens or other heads on each tp rank, so those sum its gradient too.
+            replicas = mesh.stage
+        else:
+            raise ConfigError(
+                f"{name} has split=mesh.{split.name}; choose mesh.tp, mesh.heads, mesh.sequence or None"
+            )
+        if split.size > 1 and shape[dim] % split.size:
+            raise ConfigError(
+                f"layout.{'tp' if split is mesh.tp else 'cp × tp'}={split.size} must divide dimension {dim} "
+                f"of {name}, which has shape {shape}; change one of the two, or leave out its `split`"
+            )
+        return Sharding(parts, rule, self.replicas or replicas, split, dim)
