@@ -5,9 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+import megak3
 from megak3 import Layout
 from megak3.errors import ConfigError
-from megak3.layers import Scope
+from megak3.kernels.linear import linear
+from megak3.layers import Layer, Scope
+from megak3.model import Block, k3_block
 from megak3.parallel import Mesh
 from megak3.parallel.sharding import sharding_of
 from tests.equivalence import RECIPE
@@ -41,3 +44,53 @@ def test_a_split_that_would_lose_values_or_gradients_is_refused(group, rows, com
     scope = scope_on(Layout(tp=2, cp=2))
     with pytest.raises(ConfigError, match=complaint):
         scope.matrix("w", (rows, 8), split=getattr(scope.mesh, group))
+
+
+class Mine(Layer):
+    kind = "mlp"
+
+    def __init__(self, scope, compute):
+        super().__init__()
+        self.weight, self.compute = scope.matrix("proj", (scope.hidden_size,) * 2), compute
+
+    def forward(self, x, batch):
+        return self.compute(x, self.weight)
+
+
+def with_ffn(compute=linear, change=lambda layer, scope: None, **fields):
+    def block(config, index, scope):
+        change(layer := Mine(scope / "mlp", compute), scope)
+        return Block(k3_block(config, index, scope).mixer, layer)
+
+    return replace(SMALL, block=block, **fields)
+
+
+def tie_the_head(model):
+    model.head.weight = model.units[0].weight
+
+
+def holding(unit):
+    return with_ffn(adapt=lambda model: setattr(model.units[2].body, "tied", [model.units[unit].weight]))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "complaint"),
+    [
+        (replace(SMALL, adapt=tie_the_head), "Head.weight in head is also a parameter of embedding"),
+        (holding(-1), "Mine.tied in layers.0.ffn holds a parameter of head"),
+        (
+            with_ffn(change=lambda layer, scope: setattr(layer, "gains", [scope.norm("gain", 2)])),
+            "Mine.gains in layers.0.ffn hides model.layers.0.gain.weight.*nn.ParameterList",
+        ),
+    ],
+)
+def test_a_weight_without_one_owner_is_refused_before_any_work(recipe, complaint, tmp_path):
+    with pytest.raises(ConfigError, match=complaint):
+        megak3.train(recipe, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_earlier_layers_weight_can_be_read_unless_there_is_a_pipeline():
+    holding(0).build_model(Mesh())
+    with pytest.raises(ConfigError, match="holds a parameter of embedding"):
+        holding(0).build_model(Mesh(Layout(pp=2), 2))

@@ -22,6 +22,7 @@ from megak3.model import Architecture, K3Config, Model, k3_block
 from megak3.model.freezing import freeze_by_name
 from megak3.model.k3 import BlockBuilder
 from megak3.model.lora import LoraConfig, add_adapters
+from megak3.model.parameters import check_owners
 from megak3.optim import OptimizerConfig
 from megak3.parallel import Layout, Mesh
 
@@ -142,6 +143,8 @@ class Recipe:
     def build_model(self, mesh: Mesh) -> Model:
         dtype, seq_len = getattr(torch, self.dtype), self.at(self.last_step).data.seq_len
         model = self.architecture.build(mesh, dtype, seq_len=seq_len, qat=self.qat and not self.lora.rank)
+        if self.adapt or self.block is not k3_block:
+            check_owners(model.named_units(), pipelined=mesh.pp.size > 1)
         if self.freeze:
             freeze_by_name(model, self.freeze)
         if self.lora.rank:

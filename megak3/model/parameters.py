@@ -1,11 +1,12 @@
 """Refuses tensors that initialisation, ZeRO and checkpoints could not handle."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from torch import nn
 
 from megak3.errors import ConfigError
 from megak3.layers import Layer
+from megak3.layers.base import is_stock
 from megak3.parallel.sharding import sharding_of
 
 
@@ -42,6 +43,50 @@ def check_parameters(units: Mapping[str, nn.Module]) -> None:
                     f"{describe(place, path)} is a buffer with values, but buffers start as zeros and are "
                     'not stored. Compute it in forward, or write `scope.vector(..., rule="frozen")`'
                 )
+
+
+def check_owners(units: Mapping[str, nn.Module], *, pipelined: bool) -> None:
+    """For training, where one unit's buckets hold each parameter, and reduce its gradient after that unit."""
+    owners: dict[nn.Parameter, str] = {}
+    for place, unit in units.items():
+        for path, parameter in unit.named_parameters():
+            if (owner := owners.setdefault(parameter, place)) != place:
+                raise ConfigError(
+                    f"{_attribute(unit, path)} in {place} is also a parameter of {owner}. Only one mixer or "
+                    "feed-forward layer can train a weight, so give each its own, from its scope"
+                )
+    order = list(units)
+    for place, unit in units.items():
+        for holder, parameter in _unregistered(unit):
+            if (found := owners.get(parameter)) is None and parameter.is_meta:
+                raise ConfigError(
+                    f"{holder} in {place} hides {sharding_of(parameter).parts[0].name} from PyTorch, so that "
+                    "would get no values; use an nn.ParameterList or an nn.ModuleList"
+                )
+            if found and found != place and (pipelined or order.index(found) > order.index(place)):
+                raise ConfigError(
+                    f"{holder} in {place} holds a parameter of {found}, which is a later layer or may lie on "
+                    "another pipeline rank; give each its own weight, from its scope"
+                )
+
+
+def _unregistered(unit: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    """The parameters in the plain lists, tuples and dictionaries of a user's modules."""
+    for module in (module for module in unit.modules() if not is_stock(module)):
+        for name in sorted(vars(module).keys() - vars(nn.Module()).keys()):
+            for parameter in _inside(vars(module)[name]):
+                if "sharding" in vars(parameter):
+                    yield f"{type(module).__name__}.{name}", parameter
+
+
+def _inside(value: object, depth: int = 3) -> Iterator[nn.Parameter]:
+    if isinstance(value, nn.Parameter):
+        yield value
+    elif isinstance(value, nn.Module):
+        yield from value.parameters()
+    elif depth and isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _inside(item, depth - 1)
 
 
 def _attribute(unit: nn.Module, path: str) -> str:
