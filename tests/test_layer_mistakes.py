@@ -7,9 +7,10 @@ import torch
 
 import megak3
 from megak3 import Layout
+from megak3.engine.trainer import Trainer
 from megak3.errors import ConfigError
 from megak3.kernels.linear import linear
-from megak3.layers import Layer, Scope
+from megak3.layers import Layer, Scope, rebuildable
 from megak3.model import Block, k3_block
 from megak3.parallel import Mesh
 from megak3.parallel.sharding import sharding_of
@@ -94,3 +95,31 @@ def test_an_earlier_layers_weight_can_be_read_unless_there_is_a_pipeline():
     holding(0).build_model(Mesh())
     with pytest.raises(ConfigError, match="holds a parameter of embedding"):
         holding(0).build_model(Mesh(Layout(pp=2), 2))
+
+
+def started(recipe):
+    trainer = Trainer(recipe, Mesh())
+    trainer.initialize()
+    return trainer
+
+
+def gradients(recipe, step=1, **memory):
+    trainer = started(replace(recipe, memory=replace(recipe.memory, **memory)))
+    trainer.step(step)
+    return torch.cat([bucket.grad for bucket in trainer.zero.trained])
+
+
+def input_changed_later(x, weight):
+    y = rebuildable(torch.neg, inner := 2 * x)
+    return inner.add_(1) + linear(y, weight)
+
+
+@pytest.mark.parametrize("compute", [lambda x, weight: linear(x.mul_(2), weight), input_changed_later])
+def test_what_was_changed_in_place_is_not_rebuilt(compute):
+    recipe = with_ffn(compute)
+    torch.testing.assert_close(gradients(recipe), gradients(recipe, rebuild=False), rtol=0, atol=1e-12)
+
+
+def test_changing_what_backward_needs_is_refused():
+    with pytest.raises(ConfigError, match=r"Mine, in layers\.0\.ffn, changes a tensor .* in place"):
+        gradients(with_ffn(lambda x, weight: linear(x, weight).sigmoid().mul_(2)))

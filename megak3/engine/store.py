@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from megak3.engine.policy import MemoryConfig, Policy
+from megak3.errors import ConfigError
 from megak3.kernels.quantize import from_fp8_blocks, to_fp8_blocks
 from megak3.layers.base import Rebuild
 
@@ -70,23 +71,36 @@ class Stash:
     """What one unit keeps for one micro-batch. Views of one storage are stored once.
 
     `resident` tensors outlive the unit (weights and closed blocks), so storing a copy would save nothing.
+    `custom` names a unit that has a user's code. That may change tensors in place, which autograd does not
+    notice under saved-tensor hooks.
     """
 
     def __init__(
-        self, policy: Policy, dtype: torch.dtype, resident: Iterable[Tensor], *, parks: bool = False
+        self,
+        policy: Policy,
+        dtype: torch.dtype,
+        resident: Iterable[Tensor],
+        *,
+        parks: bool = False,
+        custom: str = "",
     ) -> None:
         self.policy, self._dtype, self._moves = policy, dtype, policy.offload or parks
         self._resident = {x.untyped_storage() for x in resident} if policy.fp8 or self._moves else set()
         self._stored: dict[torch.UntypedStorage, _Stored] = {}
         self._rebuilt: dict[Rebuild, _Rebuilt] = {}
+        self._custom, self._versions = custom, list[tuple[Tensor, int, torch.Size]]()
 
     def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
         return torch.autograd.graph.saved_tensors_hooks(self.save, lambda saved: saved())
 
     def save(self, x: Tensor) -> Saved:
         storage, geometry = x.untyped_storage(), (x.shape, x.stride(), int(x.storage_offset()))
-        if self.policy.rebuild and "rebuild" in vars(storage):
-            rebuild, index = vars(storage)["rebuild"]
+        if self._custom:
+            counter = x.detach()
+            counter.data = x.new_empty(0)  # it shares x's version, but no longer its memory
+            self._versions.append((counter, x._version, x.shape))
+        rebuild, index = vars(storage).get("rebuild", (None, 0))
+        if self.policy.rebuild and rebuild and (not self._custom or rebuild.still_gives(index, x)):
             rebuild.used = True
             if rebuild not in self._rebuilt:
                 self._rebuilt[rebuild] = _Rebuilt(rebuild.function, [self.save(u) for u in rebuild.inputs])
@@ -106,6 +120,12 @@ class Stash:
 
     def seal(self) -> list[Blob]:
         """Forward is over. Returns what may be moved."""
+        for counter, version, shape in self._versions:
+            if counter._version != version:
+                raise ConfigError(
+                    f"{self._custom} changes a tensor of shape {tuple(shape)} in place, after an operation "
+                    "has kept it for backward. Write `x = x + y` for `x += y`, and mul for mul_"
+                )
         blobs = [blob for stored in self._stored.values() for blob in stored.blobs]
         self._stored, self._rebuilt = {}, {}
         return blobs

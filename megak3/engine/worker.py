@@ -76,6 +76,7 @@ class TrainingWorker(ForwardWorker):
         super().__init__(model, objective, batches)
         self.scales, self.zero, self.memory, self.link = scales, zero, memory, link
         self._policies, self._dtype = memory.policies(model), model.head.weight.dtype
+        self._custom = model.custom_units()
         self._stage = {unit: stage for stage, units in enumerate(model.stages.units) for unit in units}
         lanes, tokens = lanes or {}, [batch.packing.tokens for batch in batches]
         self._window = Window(self._returning(actions, lanes), memory.offload_window)
@@ -96,7 +97,8 @@ class TrainingWorker(ForwardWorker):
         policy = self._policies[unit]
         closed = sources if self.model.stages.closes[unit - 1] else sources[:-1]
         parks = self._stage[unit] in self.parking.lanes and layer.kind not in EXEMPT
-        stash = Stash(policy, self._dtype, chain(closed, layer.parameters()), parks=parks)
+        custom = self._custom.get(unit, "")
+        stash = Stash(policy, self._dtype, chain(closed, layer.parameters()), parks=parks, custom=custom)
 
         @contextmanager
         def modes() -> Iterator[None]:

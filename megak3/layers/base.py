@@ -94,6 +94,15 @@ class Rebuild:
     inputs: tuple[Tensor, ...]
     used: bool = False
     """The store has chosen to call it in backward."""
+    versions: tuple[int, ...] = ()
+    """PyTorch's counts of in-place changes at the call: the inputs', and then the outputs'."""
+
+    def still_gives(self, index: int, output: Tensor) -> bool:
+        """Whether neither that output nor an input has been changed in place since."""
+        if not self.versions:
+            return True
+        places = [*range(len(self.inputs)), len(self.inputs) + index]
+        return [x._version for x in (*self.inputs, output)] == [self.versions[place] for place in places]
 
 
 def rebuildable(function: Callable[..., Outputs], *inputs: Tensor) -> Outputs:
@@ -103,8 +112,10 @@ def rebuildable(function: Callable[..., Outputs], *inputs: Tensor) -> Outputs:
     """
     outputs = function(*inputs)
     if torch.is_grad_enabled():
-        rebuild, given = Rebuild(function, inputs), [x.untyped_storage() for x in inputs]
-        for index, output in enumerate(outputs if isinstance(outputs, tuple) else (outputs,)):
+        results: tuple[Tensor, ...] = outputs if isinstance(outputs, tuple) else (outputs,)
+        versions = tuple(x._version for x in (*inputs, *results))
+        rebuild, given = Rebuild(function, inputs, versions=versions), [x.untyped_storage() for x in inputs]
+        for index, output in enumerate(results):
             if (storage := output.untyped_storage()) not in given:
                 vars(storage)["rebuild"] = rebuild, index  # on the storage, so that views inherit it
     return outputs

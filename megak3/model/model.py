@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from megak3.errors import ConfigError
 from megak3.kernels.packing import Packing
-from megak3.layers.base import Size, Unit
+from megak3.layers.base import Size, Unit, is_stock
 from megak3.layers.batch import Batch
 from megak3.layers.moe import Router
 from megak3.layers.vision import VisionTower
@@ -60,6 +60,14 @@ class Model(nn.Module):
         """All units, under the names that messages and stored labels use."""
         inner = (f"layers.{n // 2}.{'ffn' if n % 2 else 'mixer'}" for n in range(len(self.units) - 2))
         return dict(zip(("embedding", *inner, "head"), self.units, strict=False))
+
+    def custom_units(self) -> dict[int, str]:
+        """This rank's units that have a user's code, by index, each with a name for messages."""
+        places, found = list(self.named_units()), {}
+        for index in self.stages.units_on(self.mesh.pp.index):
+            if custom := [module for module in self.units[index].modules() if not is_stock(module)]:
+                found[index] = f"{type(custom[0]).__name__}, in {places[index]},"
+        return found
 
     def check_parameters(self) -> None:
         check_parameters({**self.named_units(), "the model": self})
