@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import megak3
 from megak3 import Layout
@@ -123,3 +124,18 @@ def test_what_was_changed_in_place_is_not_rebuilt(compute):
 def test_changing_what_backward_needs_is_refused():
     with pytest.raises(ConfigError, match=r"Mine, in layers\.0\.ffn, changes a tensor .* in place"):
         gradients(with_ffn(lambda x, weight: linear(x, weight).sigmoid().mul_(2)))
+
+
+def test_dropout_follows_the_step_and_the_micro_batch_and_recomputation_repeats_it():
+    masks = []
+
+    def dropped(x, weight):
+        masks.append(F.dropout(torch.ones_like(x)))
+        return linear(x * masks[-1], weight)
+
+    recipe, state = with_ffn(dropped), torch.get_rng_state()
+    expected = gradients(recipe)
+    gradients(recipe, step=2)
+    assert len({tuple(mask[0].tolist()) for mask in masks}) == 4
+    assert torch.get_rng_state().equal(state)
+    torch.testing.assert_close(gradients(recipe, recompute=("mlp",)), expected, rtol=0, atol=1e-12)

@@ -29,6 +29,7 @@ class Backprop:
 
     def __init__(self, recipe: Recipe, model: Model) -> None:
         self.model, self.objective, self.memory, mesh = model, recipe.objective, recipe.memory, model.mesh
+        self._seed = recipe.seed
         self.memory.check(model, mesh.pp.size)
         if recipe.cuda_graphs:
             check_graphs(recipe, model)
@@ -52,9 +53,10 @@ class Backprop:
         elif self.memory.offload_to_stages and mesh.rank == 0:
             warn_once("memory.offload_to_stages parks nothing without a pipeline; set layout.pp")
 
-    def __call__(self, batches: Sequence[Batch]) -> dict[str, Tensor]:
+    def __call__(self, batches: Sequence[Batch], step: int = 0) -> dict[str, Tensor]:
         """Add the gradients of one step, given this replica's micro-batches on the host.
 
+        `step` seeds the random numbers of custom layers.
         Returns the objective's terms and the step's tokens and FLOPs, over all replicas.
         """
         model, mesh, objective = self.model, self.model.mesh, self.objective
@@ -76,14 +78,14 @@ class Backprop:
         if self.graphs and self.graphs.takes(batches, self.memory):
             sums = self._replay(self.graphs, batches, scales)
         else:
-            sums = self._run(batches, scales)
+            sums = self._run(batches, scales, (self._seed, step))
         self.zero.await_grads()
         mesh.world.all_reduce(sums).wait()
         absent = (totals[2:] == 0) & (scales == 0)  # a mean of nothing is not logged as 0
         terms = dict(zip(objective.terms, (sums / divisors).masked_fill(absent, -torch.inf), strict=True))
         return terms | {"tokens": totals[0], "flops": totals[1]}
 
-    def _run(self, batches: Sequence[Batch], scales: Tensor) -> Tensor:
+    def _run(self, batches: Sequence[Batch], scales: Tensor, key: tuple[int, ...]) -> Tensor:
         """The objective's numerators on this rank."""
         model, mesh, objective = self.model, self.model.mesh, self.objective
         text, lanes = self.surveyor.plan(batches) if self.surveyor else (self._timeline(len(batches)), {})
@@ -92,7 +94,7 @@ class Backprop:
         actions = vision.actions if vision else text.actions(mesh.pp.index)
         batches = vision.batches if vision else [batch.to(mesh.device) for batch in batches]
         worker = TrainingWorker(
-            model, objective, batches, scales, flat(actions), self.zero, self.memory, self.link, lanes
+            model, objective, batches, scales, flat(actions), self.zero, self.memory, self.link, lanes, key
         )
         Executor(model.stages, mesh.pp, worker, vision).run(actions)
         if vision:

@@ -86,7 +86,7 @@ class Trainer:
         self.zero.clear_grads()
         with self.mesh.meter.doing("getting its batches"):
             batches = self.feed.train(self.recipe.recovery.batch(step))
-        metrics = self.backprop(batches)
+        metrics = self.backprop(batches, step)
         metrics |= getattr(self.feed, "metrics", dict)()
         self.before_update()
         with self.mesh.meter.span("optimizer", "step"):

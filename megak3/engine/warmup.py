@@ -20,6 +20,7 @@ import numpy as np
 import torch
 
 from megak3 import progress
+from megak3.engine.chance import forked_generators
 from megak3.engine.evaluation import evaluate
 from megak3.engine.graphs import check_graphs
 from megak3.engine.objective import NextToken
@@ -137,7 +138,7 @@ class _Advancing(Meter):
 @contextmanager
 def _same_random_numbers(device: torch.device) -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with forked_generators(device):
         yield
     random.setstate(python)
     np.random.set_state(numpy)

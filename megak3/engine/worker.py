@@ -9,6 +9,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from megak3.engine.chance import seeded
 from megak3.engine.objective import Objective
 from megak3.engine.offload import HostLink, HostLoad, Window
 from megak3.engine.parking import GPU, HOST, Lane, Parking
@@ -17,7 +18,7 @@ from megak3.engine.store import Stash
 from megak3.kernels.weight import AddInto, set_grad_sink
 from megak3.layers import Batch
 from megak3.model import Model
-from megak3.parallel.phase import Chain, Graph, Steps, within
+from megak3.parallel.phase import Chain, Graph, Steps, T, within
 from megak3.parallel.pipeline.actions import Action
 from megak3.parallel.sharding import sharding_of
 from megak3.parallel.zero import Zero
@@ -58,7 +59,7 @@ class ForwardWorker:
 class TrainingWorker(ForwardWorker):
     """`scales` is the loss's gradient with respect to the objective's numerators.
 
-    `lanes` are those of the stages whose activations this rank parks or holds.
+    `lanes` are those of the stages whose activations this rank parks or holds. `key` seeds custom layers.
     """
 
     def __init__(
@@ -72,11 +73,12 @@ class TrainingWorker(ForwardWorker):
         memory: MemoryConfig,
         link: HostLink,
         lanes: dict[int, list[Lane]] | None = None,
+        key: tuple[int, ...] = (),
     ) -> None:
         super().__init__(model, objective, batches)
         self.scales, self.zero, self.memory, self.link = scales, zero, memory, link
         self._policies, self._dtype = memory.policies(model), model.head.weight.dtype
-        self._custom = model.custom_units()
+        self._custom, self._key = model.custom_units(), key
         self._stage = {unit: stage for stage, units in enumerate(model.stages.units) for unit in units}
         lanes, tokens = lanes or {}, [batch.packing.tokens for batch in batches]
         self._window = Window(self._returning(actions, lanes), memory.offload_window)
@@ -92,7 +94,7 @@ class TrainingWorker(ForwardWorker):
         layer, batch = self.model.units[unit], self.batches[micro_batch]
         self.zero.await_values(layer)
         if unit < self.model.frozen_units:
-            return (yield from super().forward(unit, micro_batch, sources))
+            return (yield from self._seeded((unit, micro_batch), super().forward(unit, micro_batch, sources)))
 
         policy = self._policies[unit]
         closed = sources if self.model.stages.closes[unit - 1] else sources[:-1]
@@ -110,9 +112,9 @@ class TrainingWorker(ForwardWorker):
                 yield
 
         def forward() -> Steps[Tensor]:
-            (output,) = yield from (phases := self._phases(unit, batch)).forward(*sources)
-            backward = self._replay(unit, sources, batch, stash) if policy.recompute else phases.backward
-            self._waiting[unit, micro_batch] = backward
+            turn, phases = (unit, micro_batch), self._phases(unit, batch)
+            (output,) = yield from self._seeded(turn, phases.forward(*sources))
+            self._waiting[turn] = self._replay(turn, sources, stash) if policy.recompute else phases.backward
             blobs = stash.seal()
             if parks:
                 self.parking.fill(self._stage[unit], micro_batch, blobs, HOST if policy.offload else GPU)
@@ -180,21 +182,26 @@ class TrainingWorker(ForwardWorker):
             return Chain(layer.phases(batch))
         return Chain([Graph(lambda *sources: self.compute(unit, list(sources), batch))])
 
+    def _seeded(self, turn: Turn, steps: Steps[T]) -> Steps[T]:
+        if self._key and turn[0] in self._custom:
+            return within(seeded(self.model.mesh, *self._key, *turn), steps)
+        return steps
+
     def _take_grad(self, parameter: torch.nn.Parameter, add_into: AddInto, now: bool) -> None:
         if self._turn in self._deferred and not now:
             self._deferred[self._turn].append((parameter, add_into))
         else:
             self.zero.add_grad(parameter, add_into)
 
-    def _replay(self, unit: int, sources: list[Tensor], batch: Batch, stash: Stash) -> Backward:
+    def _replay(self, turn: Turn, sources: list[Tensor], stash: Stash) -> Backward:
         """Activation checkpointing: the same phases again, and then their backward passes."""
         inputs = [stash.save(source) for source in sources]
 
         def backward(grad: Tensor) -> Steps[None]:
             for source, load in zip(sources, inputs, strict=True):
                 source.data = load()
-            phases = self._phases(unit, replace(batch, replay=True))
-            yield from within(torch.enable_grad, phases.forward(*sources))
+            phases = self._phases(turn[0], replace(self.batches[turn[1]], replay=True))
+            yield from within(torch.enable_grad, self._seeded(turn, phases.forward(*sources)))
             yield from phases.backward(grad)
 
         return backward
