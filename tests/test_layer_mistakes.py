@@ -139,3 +139,12 @@ def test_dropout_follows_the_step_and_the_micro_batch_and_recomputation_repeats_
     assert len({tuple(mask[0].tolist()) for mask in masks}) == 4
     assert torch.get_rng_state().equal(state)
     torch.testing.assert_close(gradients(recipe, recompute=("mlp",)), expected, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+def test_a_buffer_that_pytorch_would_store_gets_a_warning(persistent, caplog):
+    def change(layer, scope):
+        layer.register_buffer("mean", torch.zeros(2), persistent=persistent)
+
+    Trainer(with_ffn(change=change), Mesh())
+    assert ("Mine.mean in layers.0.ffn is a buffer" in caplog.text) == persistent

@@ -17,6 +17,7 @@ from megak3.kernels.backend import upload
 from megak3.kernels.fp8 import NARROWEST, enable_fp8
 from megak3.layers import Batch
 from megak3.model import Model
+from megak3.model.parameters import unsaved_buffers
 from megak3.parallel.pipeline.actions import flat
 from megak3.parallel.pipeline.executor import Executor
 from megak3.parallel.pipeline.schedule import timeline
@@ -34,6 +35,12 @@ class Backprop:
         if recipe.cuda_graphs:
             check_graphs(recipe, model)
         self.graphs = MicroBatchGraphs(model) if recipe.cuda_graphs else None
+        if mesh.rank == 0 and (buffers := unsaved_buffers(model.named_units())):
+            warn_once(
+                f"{buffers[0]} is a buffer: each rank has its own, and it is not stored, so it is zero again "
+                'after a resume, and in eval and generate. To store it, use scope.vector with rule="buffer", '
+                "and keep it equal on all ranks. If it only holds statistics, give it persistent=False"
+            )
         materialize(model, mesh.device)
         for matrix in [p for p in model.parameters() if sharding_of(p).rule == "muon"]:
             if recipe.fp8 and min(matrix.shape[-2:]) >= NARROWEST:

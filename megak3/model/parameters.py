@@ -7,6 +7,7 @@ from torch import nn
 from megak3.errors import ConfigError
 from megak3.layers import Layer
 from megak3.layers.base import is_stock
+from megak3.layers.moe import Router
 from megak3.parallel.sharding import sharding_of
 
 
@@ -68,6 +69,18 @@ def check_owners(units: Mapping[str, nn.Module], *, pipelined: bool) -> None:
                     f"{holder} in {place} holds a parameter of {found}, which is a later layer or may lie on "
                     "another pipeline rank; give each its own weight, from its scope"
                 )
+
+
+def unsaved_buffers(units: Mapping[str, nn.Module]) -> list[str]:
+    """Those of a user's that PyTorch would store, and checkpoints do not."""
+    return [
+        f"{type(module).__name__}.{name} in {place}"
+        for place, unit in units.items()
+        for module in unit.modules()
+        if not type(module).__module__.startswith("megak3.") and not isinstance(module, Router)
+        for name, _ in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    ]
 
 
 def _unregistered(unit: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
