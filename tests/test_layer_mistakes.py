@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import megak3
 from megak3 import Layout
+from megak3.engine.chance import seeded
 from megak3.engine.trainer import Trainer
 from megak3.errors import ConfigError
 from megak3.kernels.linear import linear
@@ -148,3 +149,14 @@ def test_a_buffer_that_pytorch_would_store_gets_a_warning(persistent, caplog):
 
     Trainer(with_ffn(change=change), Mesh())
     assert ("Mine.mean in layers.0.ffn is a buffer" in caplog.text) == persistent
+
+
+@pytest.mark.parametrize(("seed", "alike"), [(0, True), (2**60, False)])
+def test_ranks_draw_alike_only_if_the_recipe_seeds_them_alike(seed, alike):
+    def drawn(rank):
+        with seeded(Mesh(Layout(), 2, rank), 1)():
+            return torch.rand(4)
+
+    with torch.random.fork_rng([]):
+        torch.manual_seed(seed)
+        assert drawn(0).equal(drawn(1)) == alike

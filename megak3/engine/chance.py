@@ -11,16 +11,19 @@ from megak3.parallel import Mesh
 
 
 def seeded(mesh: Mesh, *key: int) -> Callable[[], AbstractContextManager[None]]:
-    """For `within`: in each stretch between two pauses, PyTorch's generators follow the key and the tokens.
+    """For `within`: in each stretch between two pauses, PyTorch's generators follow the key and the rank.
 
     So recomputation and a resumed run draw the same again, whatever runs during the pauses.
     """
+    # A recipe's own seed says which ranks draw alike, as they must to skip a layer together. PyTorch's
+    # default seed has 64 random bits.
+    stream = own if (own := torch.initial_seed()) < 2**32 else -1 - mesh.stage.index
     stretches = count()
 
     @contextmanager
     def stretch() -> Iterator[None]:
         with forked_generators(mesh.device):
-            torch.manual_seed(draw(*key, mesh.stage.index, next(stretches)))
+            torch.manual_seed(draw(*key, stream, next(stretches)))
             yield
 
     return stretch
