@@ -12,8 +12,10 @@ from megak3.engine.chance import seeded
 from megak3.engine.trainer import Trainer
 from megak3.errors import ConfigError
 from megak3.kernels.linear import linear
+from megak3.kernels.weight import operand
 from megak3.layers import Layer, Scope, rebuildable
 from megak3.model import Block, k3_block
+from megak3.model.lora import LoraConfig
 from megak3.parallel import Mesh
 from megak3.parallel.sharding import sharding_of
 from tests.equivalence import RECIPE
@@ -160,3 +162,17 @@ def test_ranks_draw_alike_only_if_the_recipe_seeds_them_alike(seed, alike):
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         assert drawn(0).equal(drawn(1)) == alike
+
+
+@pytest.mark.parametrize("compute", [F.linear, lambda x, weight: linear(linear(x, weight), weight.T)])
+def test_lora_refuses_a_layer_that_would_leave_its_adapter_out(compute):
+    with pytest.raises(ConfigError, match=r"line \d+, reads model.layers.0.mlp.proj.weight without its LoRA"):
+        gradients(with_ffn(compute, lora=LoraConfig(2)))
+
+
+def test_lora_takes_a_layer_that_reads_the_operand():
+    def merged(x, weight):
+        return x.to(weight) @ operand(weight).T + weight.new_zeros(weight.shape[0])
+
+    actual, expected = (gradients(with_ffn(compute, lora=LoraConfig(2))) for compute in (merged, linear))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-12)

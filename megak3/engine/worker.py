@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from megak3.engine.chance import seeded
+from megak3.engine.direct_reads import RefuseDirectReads
 from megak3.engine.objective import Objective
 from megak3.engine.offload import HostLink, HostLoad, Window
 from megak3.engine.parking import GPU, HOST, Lane, Parking
@@ -113,7 +114,10 @@ class TrainingWorker(ForwardWorker):
 
         def forward() -> Steps[Tensor]:
             turn, phases = (unit, micro_batch), self._phases(unit, batch)
-            (output,) = yield from self._seeded(turn, phases.forward(*sources))
+            steps = self._seeded(turn, phases.forward(*sources))
+            if custom and micro_batch == 0 and any("adapted" in vars(p) for p in layer.parameters()):
+                steps = within(RefuseDirectReads, steps)
+            (output,) = yield from steps
             self._waiting[turn] = self._replay(turn, sources, stash) if policy.recompute else phases.backward
             blobs = stash.seal()
             if parks:
