@@ -16,7 +16,7 @@ from megak3.kernels.qat import enable_qat
 from megak3.parallel import Mesh
 from megak3.parallel.sharding import freeze
 from tests.equivalence import RECIPE, difference_from_one_process, one_process, outcome
-from tests.micro_recipe import recipe
+from tests.micro_recipe import quick, recipe
 from tests.runs import stored_state
 
 
@@ -35,6 +35,14 @@ def test_requires_grad_false_freezes():
     before = [parameter.clone() for parameter in trainer.model.units[1].parameters()]
     trainer.step(1)
     assert all(map(torch.equal, before, trainer.model.units[1].parameters()))
+
+
+def test_requires_grad_false_resumes_from_optimizer_state_as_the_first_release_saved_it(tmp_path):
+    train(replace(quick(), stop_at=1), tmp_path)
+    before = stored_state(tmp_path)
+    train(replace(quick(), stop_at=2, adapt=lambda model: model.units[1].requires_grad_(False)), tmp_path)
+    after, name = stored_state(tmp_path), "model.layers.0.self_attn.o_proj.weight"
+    assert after[f"weight {name}"].equal(before[f"weight {name}"]) and f"momentum {name}" not in after
 
 
 def base(folder):

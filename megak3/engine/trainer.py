@@ -79,7 +79,13 @@ class Trainer:
         frozen = [p for bucket in self.zero.buckets if not bucket.trained for p in bucket.starts]
         entries = {x.name: checkpoint.entry("weight", x.name) for p in frozen for x in sharding_of(p).parts}
         self.zero.keep_exact({name: DTYPES[entry.dtype] for name, entry in entries.items() if entry})
-        return self.state()
+        state = self.state()
+        # An empty piece claims the optimizer state that is no longer needed, and reads none of it.
+        for part in (x for p in frozen if "had_moments" in vars(p) for x in sharding_of(p).parts):
+            corner = (0,) * len(part.shape)
+            for kind in (kind for kind in STATE_KINDS[1:] if checkpoint.entry(kind, part.name)):
+                state[kind].append(Piece(part, corner, torch.empty(corner)))
+        return state
 
     def step(self, step: int, statistics: LayerStatistics | None = None) -> dict[str, Tensor]:
         """Steps count from 1. The metrics are the same on every rank, and are still on the device."""

@@ -41,10 +41,11 @@ class Architecture:
             model.check_parameters()
             model.number_routers()
         if self.adapt or self.block is not k3_block:
-            # PyTorch's way to freeze leaves the update rule as it was.
-            freeze(
-                p for p in model.all_parameters() if not p.requires_grad and sharding_of(p).rule in MOMENTS
-            )
+            for parameter in model.all_parameters():
+                # PyTorch's way to freeze leaves the update rule as it was.
+                if not parameter.requires_grad and sharding_of(parameter).rule in MOMENTS:
+                    freeze([parameter])
+                    vars(parameter)["had_moments"] = True  # in the first release's checkpoints
         return model
 
     def describe(self, mesh: Mesh | None = None) -> tuple[Label, list[Part]]:
