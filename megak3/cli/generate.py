@@ -20,6 +20,8 @@ from megak3.errors import ConfigError
 from megak3.hf import Weights, open_weights
 from megak3.hf.side_files import GENERATION, patch_limit, sampling_in, side_files, stops_of
 
+_GREEDY = float("0")  # an object of its own, to tell the default from a typed 0
+
 
 def generate(
     source: Annotated[Positional[Path], arg(metavar="SOURCE")],
@@ -29,7 +31,7 @@ def generate(
     effort: Literal["low", "medium", "high", "max"] | None = None,
     max_tokens: int = 256,
     samples: int = 1,
-    temperature: float | None = None,
+    temperature: float = _GREEDY,
     top_p: float = 1.0,
     draft: int = 0,
     seed: int = 0,
@@ -57,7 +59,7 @@ def generate(
         effort: With --chat, think first, with this reasoning effort.
         max_tokens: The most tokens in each continuation.
         samples: Continuations of each prompt, which share its prefill.
-        temperature: Default: 0, which always takes the likeliest token.
+        temperature: 0 always takes the likeliest token.
         top_p: Sample from the likeliest tokens that together have this probability.
         draft: Decode speculatively, with this many tokens at a time from the model's MTP layer.
         seed: Of the sampling.
@@ -85,12 +87,12 @@ def generate(
     shown = [str(path) for paths in image for path in paths]
     if (effort or shown) and not chat:
         raise ConfigError(f"--{'effort' if effort else 'image'} needs --chat")
-    sampling, weights = posttrain.Sampling(temperature or 0.0, top_p, top_k), open_weights(source, base=base)
+    sampling, weights = posttrain.Sampling(temperature, top_p, top_k), open_weights(source, base=base)
     if stored_sampling:
-        if temperature is not None or sampling != posttrain.Sampling(0):
+        if temperature is not _GREEDY or sampling != posttrain.Sampling(0):
             raise ConfigError("--stored-sampling replaces --temperature, --top-p and --top-k; leave them out")
         sampling = _stored_sampling(weights)
-    elif temperature is None and (top_p < 1 or top_k or samples > 1):
+    elif temperature is _GREEDY and (top_p < 1 or top_k or samples > 1):
         warn(
             "decoding is greedy, so --top-p and --top-k do nothing and samples are equal; give --temperature"
         )

@@ -159,7 +159,9 @@ def flags(command):
         default = re.search(r"\(default: (.*)\)\s*$", text, re.DOTALL)
         for flag in action.option_strings or [f"#{positional.index(action)}"]:
             values = (action.metavar or "") if action.option_strings else ""
-            found[flag] = [str(values), default and default[1]]
+            # The help of a flag that may be repeated gives no default, even where it may be left out.
+            repeated = "" if "(repeatable)" in text and not action.required else None
+            found[flag] = [str(values), default[1] if default else repeated]
     return found
 
 
