@@ -143,7 +143,7 @@ class Recipe:
     def build_model(self, mesh: Mesh) -> Model:
         dtype, seq_len = getattr(torch, self.dtype), self.at(self.last_step).data.seq_len
         model = self.architecture.build(mesh, dtype, seq_len=seq_len, qat=self.qat and not self.lora.rank)
-        if self.adapt or self.block is not k3_block:
+        if not self.architecture.is_stock:
             check_owners(model.named_units(), pipelined=mesh.pp.size > 1)
         if self.freeze:
             freeze_by_name(model, self.freeze)

@@ -23,6 +23,10 @@ class Architecture:
     adapt: Adapt | None = None
     """Gets each model that is built, while it is on the meta device."""
 
+    @property
+    def is_stock(self) -> bool:
+        return self.block is k3_block and not self.adapt
+
     def build(
         self,
         mesh: Mesh | None = None,
@@ -40,7 +44,7 @@ class Architecture:
             self.adapt(model)
             model.check_parameters()
             model.number_routers()
-        if self.adapt or self.block is not k3_block:
+        if not self.is_stock:
             for parameter in model.all_parameters():
                 # PyTorch's way to freeze leaves the update rule as it was.
                 if not parameter.requires_grad and sharding_of(parameter).rule in MOMENTS:
@@ -51,5 +55,4 @@ class Architecture:
     def describe(self, mesh: Mesh | None = None) -> tuple[Label, list[Part]]:
         """Its label and tensors. By default as built for one process, so that no layout shows in either."""
         model = self.build(mesh)
-        is_stock = self.block is k3_block and not self.adapt
-        return label_of(model, model if is_stock else build_model(self.config, mesh)), model.parts()
+        return label_of(model, model if self.is_stock else build_model(self.config, mesh)), model.parts()
