@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from megak3.errors import ConfigError
+from megak3.kernels.lora import has_adapter
 from megak3.parallel.sharding import sharding_of
 
 
@@ -25,7 +26,7 @@ class RefuseDirectReads(TorchFunctionMode):
         if name in ("to", "type_as"):  # the other argument only lends its dtype
             given = given[:1]
         flat = (x for each in given for x in (each if isinstance(each, list | tuple) else [each]))
-        weight = next((x for x in flat if isinstance(x, Tensor) and "adapted" in vars(x)), None)
+        weight = next((x for x in flat if isinstance(x, Tensor) and has_adapter(x)), None)
         if weight is not None and (place := _users_line()):
             raise ConfigError(
                 f"{place} reads {sharding_of(weight).parts[0].name} without its LoRA adapter. Write "

@@ -71,7 +71,7 @@ def join_job(
     check_dispatch(Mesh(layout, size, device=device))
     ours = size > 1 and not dist.is_initialized()
     if ours:
-        store, rank = _reach_store()
+        store, rank = reach_store()
         backend = "nccl" if device.type == "cuda" else "gloo"
         keys = fresh_keys(store, rank, size, timeout and max(timeout, SHORTEST_JOIN))
         choose_gloo_interface(keys, rank)
@@ -85,7 +85,7 @@ def join_job(
         dist.destroy_process_group()
 
 
-def _reach_store() -> tuple[dist.Store, int]:
+def reach_store() -> tuple[dist.Store, int]:
     if unset := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
         raise ConfigError(
             f"WORLD_SIZE={os.environ['WORLD_SIZE']} is set, but not {', '.join(unset)}. Start the ranks with "

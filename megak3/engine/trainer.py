@@ -81,7 +81,7 @@ class Trainer:
         self.zero.keep_exact({name: DTYPES[entry.dtype] for name, entry in entries.items() if entry})
         state = self.state()
         # An empty piece claims the optimizer state that is no longer needed, and reads none of it.
-        for part in (x for p in frozen if "had_moments" in vars(p) for x in sharding_of(p).parts):
+        for part in (part for part in self.model.had_moments if part.name in entries):
             corner = (0,) * len(part.shape)
             for kind in (kind for kind in STATE_KINDS[1:] if checkpoint.entry(kind, part.name)):
                 state[kind].append(Piece(part, corner, torch.empty(corner)))

@@ -16,6 +16,7 @@ from megak3.engine.offload import HostLink, HostLoad, Window
 from megak3.engine.parking import GPU, HOST, Lane, Parking
 from megak3.engine.policy import EXEMPT, MemoryConfig
 from megak3.engine.store import Stash
+from megak3.kernels.lora import has_adapter
 from megak3.kernels.weight import AddInto, set_grad_sink
 from megak3.layers import Batch
 from megak3.model import Model
@@ -115,7 +116,7 @@ class TrainingWorker(ForwardWorker):
         def forward() -> Steps[Tensor]:
             turn, phases = (unit, micro_batch), self._phases(unit, batch)
             steps = self._seeded(turn, phases.forward(*sources))
-            if custom and micro_batch == 0 and any("adapted" in vars(p) for p in layer.parameters()):
+            if custom and micro_batch == 0 and any(map(has_adapter, layer.parameters())):
                 steps = within(RefuseDirectReads, steps)
             (output,) = yield from steps
             self._waiting[turn] = self._replay(turn, sources, stash) if policy.recompute else phases.backward

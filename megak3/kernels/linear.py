@@ -37,9 +37,7 @@ def shared_input(x: Tensor) -> Tensor:
     """
     if not (x.requires_grad and torch.is_grad_enabled()) or choose("linear", x) == "reference":
         return x
-    shared = _Shared.apply(x, total := _Total())
-    vars(shared)["grad_total"] = total
-    return shared
+    return _Shared.apply(x)
 
 
 def check_operands(x: Tensor, weights: Sequence[Tensor]) -> None:
@@ -128,16 +126,16 @@ class _Total:
 
 class _Shared(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, total: _Total) -> Tensor:
+    def forward(ctx: Any, x: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.total = total
+        ctx.shared_total = _Total()
         return x.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        if (total := ctx.total.take()) is None:
-            return grad, None
-        return total if grad is None else total.add_(grad), None
+    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
+        if (total := ctx.shared_total.take()) is None:
+            return grad
+        return total if grad is None else total.add_(grad)
 
 
 class _Linears(torch.autograd.Function):
@@ -145,7 +143,7 @@ class _Linears(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, wide_output: bool, *weights: Tensor) -> tuple[Tensor, ...]:
         check_operands(x, weights)
         ctx.weights, ctx.kinds = weights, [_Plain if wide_output else _kind(w) for w in weights]
-        ctx.total = vars(x).get("grad_total")
+        ctx.total = getattr(x.grad_fn, "shared_total", None)
         ctx.save_for_backward(x if any(ctx.needs_input_grad[2:]) else None)
         if wide_output:
             return tuple(_wide_product(x, operand(weight)) for weight in weights)

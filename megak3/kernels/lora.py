@@ -38,6 +38,10 @@ class LowRank(WeightFormat):
         return self.b if parts == 1 else torch.block_diag(*self.b.chunk(parts))
 
 
+def has_adapter(weight: Tensor) -> bool:
+    return isinstance(format_of(weight), LowRank)
+
+
 class _AdaptedLinears(torch.autograd.Function):
     @staticmethod
     def project(x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:

@@ -49,7 +49,7 @@ class Architecture:
                 # PyTorch's way to freeze leaves the update rule as it was.
                 if not parameter.requires_grad and sharding_of(parameter).rule in MOMENTS:
                     freeze([parameter])
-                    vars(parameter)["had_moments"] = True  # in the first release's checkpoints
+                    model.had_moments += sharding_of(parameter).parts
         return model
 
     def describe(self, mesh: Mesh | None = None) -> tuple[Label, list[Part]]:

@@ -26,7 +26,15 @@ Label = dict[str, str]
 """What is in each place that differs: {"layers.0.mixer.body": "Windowed(size=64)"}. Empty if stock."""
 
 _VERSION = 1
-_NO_EFFECT = {*vars(nn.Module()), "_compiled_call_impl", "kind", "stages", "frozen_units", "route_index"}
+_NO_EFFECT = {
+    *vars(nn.Module()),
+    "_compiled_call_impl",
+    "kind",
+    "stages",
+    "frozen_units",
+    "had_moments",
+    "route_index",
+}
 
 
 def label_of(model: Model, stock: Model) -> Label:

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from megak3.errors import ConfigError
+from megak3.kernels.lora import has_adapter
 from megak3.kernels.mxfp4 import BLOCK
 from megak3.kernels.weight import WeightFormat, format_of
 from megak3.layers.config import LARGEST_SIZE, require, require_positive
@@ -84,8 +85,7 @@ def add_adapters(model: Model, config: LoraConfig) -> None:
         for name, weight in [*layer.named_parameters(recurse=False)]:
             record = sharding_of(weight)
             rank = config.rank_of(target_of(record.parts[0].name))
-            if rank and weight.ndim == 2 and record.rule == "muon" and "adapted" not in vars(weight):
-                vars(weight)["adapted"] = True  # two layers may share it
+            if rank and weight.ndim == 2 and record.rule == "muon" and not has_adapter(weight):  # if shared
                 layer.add_module(
                     f"{name}_adapter", Adapter(weight, rank, config.alpha, config.optimizer, model.mesh)
                 )

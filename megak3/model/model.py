@@ -50,6 +50,7 @@ class Model(nn.Module):
         self.own_units.extend(units[index] for index in self.stages.units_on(mesh.pp.index))
         self.size += Size(parameters=vision.parameter_count() if vision else 0)
         self.frozen_units = 0  # this many, from the first on, need no backward pass; nor does the tower then
+        self.had_moments: list[Part] = []  # frozen, but with optimizer state in version 1 checkpoints
         self.await_weights: Callable[[], None] = lambda: None  # in training, ZeRO's gathers
 
     @property

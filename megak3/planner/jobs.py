@@ -18,7 +18,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megak3.engine.launch import choose_gloo_interface, fresh_keys, pick_device
+from megak3.engine.launch import choose_gloo_interface, fresh_keys, pick_device, reach_store
 
 POLL = 0.2  # seconds between looks at the other nodes
 
@@ -89,7 +89,7 @@ def open_jobs(nproc: int) -> Iterator[Jobs]:
             connect = partial(_file_store, os.path.join(folder, "store"))
             yield Jobs(nproc, 0, 1, connect, connect())
         return
-    shared, index, count = next(dist.rendezvous("env://"))
+    (shared, index), count = reach_store(), int(os.environ["WORLD_SIZE"])
     attempt = fresh_keys(shared, index, count)
     choose_gloo_interface(attempt, index)
     prefix = attempt.compare_set("prefix", "", f"profile{time.time_ns()}").decode()

@@ -100,7 +100,8 @@ def test_separate_projections_of_a_shared_input_sum_its_gradient(fused):
     plain = sum(y.square().sum() for y in (exact[0], *(exact[0] @ w.T for w in exact[1:])))
     shared = shared_input(x)
     total = loss(shared, *weights)
-    assert shared is not x
+    (beside,) = torch.autograd.grad(total, shared, retain_graph=True)
+    assert torch.equal(beside, 2 * x)  # the projections' part goes straight to x
     torch.autograd.grad(total, weights, retain_graph=True)  # this pass stops short of x
     pairs = zip(torch.autograd.grad(total, (x, *weights)), torch.autograd.grad(plain, exact), strict=True)
     assert all(relative_error(actual.cpu(), expected) < 1e-6 for actual, expected in pairs)
