@@ -24,9 +24,13 @@ RECIPE_COMMANDS = {
     "plan": ("plan:plan", "Predict memory and speed for each layout, with no GPU"),
     "rehearse": ("plan:rehearse", "Run one rank of a large job on one GPU"),
     "profile": ("profile:profile", "Run layouts for a few steps, and rank them"),
+    "sweep": ("sweep:sweep", "Tune a ladder of small models, and fit a scaling law"),
 }
 COMMANDS = RECIPE_COMMANDS | {
     "calibrate": ("plan:calibrate", "Measure this GPU's kernel rates for `plan`"),
+    "curate": ("curate:curate", "Filter, deduplicate and decontaminate documents"),
+    "rephrase": ("rephrase:rephrase", "Rewrite documents through a model's endpoint, and check their facts"),
+    "synthesize": ("synthesize:synthesize", "Make long documents whose answers need distant evidence"),
     "prepare": ("prepare:prepare", "Turn text into token files"),
     "eval": ("evaluate:evaluate", "Measure a model's loss on token files, or score it on lm-eval's tasks"),
     "generate": ("generate:generate", "Continue a prompt, or answer it as a chat"),
