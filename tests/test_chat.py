@@ -11,7 +11,7 @@ from PIL import Image
 
 from megak3 import DataConfig, Layout, load_model
 from megak3.data import Corpus, chat, load_tokenizer, open_train, open_valid
-from megak3.data.chat_rows import pack
+from megak3.data.best_fit import pack
 from megak3.engine.feed import TextFeed
 from megak3.errors import DataError
 from megak3.layers import IGNORE, VisionConfig

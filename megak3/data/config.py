@@ -5,10 +5,13 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from megak3.errors import ConfigError
 
 NAME = r"\w[\w.-]*"  # of a source or a validation set
+PACKING = {"whole_documents": False, "long_weight": 1.0, "long_from": 0}  # the fields, and their defaults
+_HEAVIEST = 1000
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,13 @@ class DataConfig:
     """Only warn when the tokenizers of the corpora and of --init-from differ."""
     allow_changed: bool = False
     """Only warn when a resumed run's token files were edited, if their sizes and ends are as before."""
+    whole_documents: bool = False
+    """Pack text by best fit, and pad the rows, so that only a document longer than a row is cut."""
+    long_weight: float = 1.0
+    """Show documents of at least `long_from` tokens this many times in each epoch of their corpus.
+    More than 1 also keeps documents whole."""
+    long_from: int = 0
+    """The tokens from which a document counts as long."""
 
     def __post_init__(self) -> None:
         entries = [self.train] if isinstance(self.train, str | os.PathLike) else self.train
@@ -48,6 +58,25 @@ class DataConfig:
             )
         if len({weight is None for _, weight in self.mix}) > 1:
             raise ConfigError(f"data.train={' '.join(self.train)}: give every corpus a weight, or none")
+        if not 1 <= self.long_weight <= _HEAVIEST:
+            raise ConfigError(f"data.long_weight={self.long_weight} must be from 1 to {_HEAVIEST}")
+        if not 0 <= self.long_from < 2**63:
+            raise ConfigError(f"data.long_from={self.long_from} must be a number of tokens, such as 32768")
+        if self.long_weight > 1 and not self.long_from:
+            raise ConfigError(
+                f"data.long_weight={self.long_weight} needs data.long_from, the tokens from which a "
+                "document counts as long, as in --data.long-from 32768"
+            )
+
+    @property
+    def upsampling(self) -> dict[str, Any]:
+        """`long_weight` and `long_from`, if they have an effect."""
+        return {"long_weight": self.long_weight, "long_from": self.long_from} if self.long_weight > 1 else {}
+
+    @property
+    def packing(self) -> dict[str, Any]:
+        """Those of `PACKING` that are in force. Empty if text is cut anywhere."""
+        return {"whole_documents": True} | self.upsampling if self.whole_documents or self.upsampling else {}
 
     @property
     def mix(self) -> list[tuple[str, float | None]]:

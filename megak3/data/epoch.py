@@ -88,7 +88,17 @@ class Epoch:
 
     def rest(self, rows: int, seq_len: int) -> "Epoch":
         """The tokens that the first `rows` rows do not show."""
+        blocks, *scraps = self._left(rows)
+        return Epoch(blocks, scraps, self.block, seq_len, self._key)
+
+    def unshown(self, rows: int) -> Iterator[Span]:
+        """The same tokens, as spans."""
+        left = _joined(self._left(rows))
+        return left.spans(0, left.size)
+
+    def _left(self, rows: int) -> list[Stream]:
+        """The untouched blocks, and then the scraps."""
         used, blocks, stream = rows * self._seq_len, self._blocks, self._stream
         cut = min(-(-used // self._window) * self._window, blocks.size)
         scraps = [_part(stream, used, cut), _part(stream, max(used, blocks.size), stream.size)]
-        return Epoch(_part(blocks, cut, blocks.size), scraps, self.block, seq_len, self._key)
+        return [_part(blocks, cut, blocks.size), *scraps]

@@ -8,13 +8,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from megak3.data.agreement import common_tokenizer
+from megak3.data.agreement import common_tokenizer, warn
 from megak3.data.builtin import builtin_corpus
 from megak3.data.chat_rows import ChatRows
 from megak3.data.config import NAME, DataConfig
 from megak3.data.corpus import Corpus
 from megak3.data.files import status
 from megak3.data.order import draw
+from megak3.data.packed_rows import PackedRows
 from megak3.data.pictures import PATCH
 from megak3.data.source import Mix, OrderedRows, ShuffledRows, Source
 from megak3.errors import DataError
@@ -88,7 +89,8 @@ class Places:
         self, corpora: Mapping[str, Corpus], *, seed: int, vocab_size: int, longest: int = 0
     ) -> None:
         self._corpora, self._seed, self._vocab_size, self._longest = corpora, seed, vocab_size, longest
-        self._rows: dict[Any, ShuffledRows | ChatRows] = {}
+        self._rows: dict[Any, ShuffledRows | PackedRows] = {}
+        self._seeds: dict[Any, int] = {}
         self._used: Counter[Any] = Counter()  # of those rows
         self._keys: Sequence[Any] = ()
 
@@ -99,29 +101,68 @@ class Places:
         for corpus, _ in entries:
             listed[content := tuple(corpus.fingerprint.values())] += 1
             keys.append(key := (content, listed[content]))
-            if key in self._rows:
-                self._rows[key] = self._rows[key].after(
-                    corpus, self._used.pop(key, 0), config.seq_len, new_epoch
-                )
-            else:
-                self._rows[key] = self._begin(corpus, config.seq_len, draw(self._seed, len(self._rows)))
-        self._mix = Mix([self._rows[key] for key in keys], [weight or len(x) for x, weight in entries])
+            self._seeds.setdefault(key, draw(self._seed, len(self._seeds)))
+            self._rows[key] = self._next(key, corpus, config, new_epoch)
+        sources = [self._rows[key] for key in keys]
+        sizes = [x.rows if config.packing and isinstance(x, PackedRows) else len(x.corpus) for x in sources]
+        self._mix = Mix(sources, [weight or size for (_, weight), size in zip(entries, sizes, strict=True)])
+        self._mix.fingerprint |= config.packing
         return self._mix
 
     def advance(self, samples: int) -> None:
         """The last mix has given this many samples, and gives no more."""
         self._used.update(dict(zip(self._keys, self._mix.order.counts(samples), strict=True)))
 
-    def _begin(self, corpus: Corpus, seq_len: int, seed: int) -> ShuffledRows | ChatRows:
-        if corpus.is_chat:
-            return ChatRows(corpus, seq_len=seq_len, vocab_size=self._vocab_size, seed=seed)
-        return ShuffledRows(
-            corpus, seq_len=seq_len, vocab_size=self._vocab_size, seed=seed, longest=self._longest
+    def _next(
+        self, key: Any, corpus: Corpus, config: DataConfig, new_epoch: bool
+    ) -> ShuffledRows | PackedRows:
+        before, used, packed = self._rows.get(key), self._used.pop(key, 0), corpus.is_chat or config.packing
+        if before and isinstance(before, PackedRows) == bool(packed):
+            return before.after(corpus, used, config.seq_len, new_epoch, **config.upsampling)
+        epoch, unshown = before.place(used) if before else (0, None)
+        common = {"seq_len": config.seq_len, "vocab_size": self._vocab_size, "seed": self._seeds[key]}
+        if packed:
+            rows = (ChatRows if corpus.is_chat else PackedRows)(corpus, **common, **config.upsampling)
+            rows.go_on(epoch, None if new_epoch else unshown)
+            return rows
+        if unshown and not new_epoch:
+            warn(f"{corpus.prefix} starts a new epoch at the stage that no longer keeps documents whole")
+        return ShuffledRows(corpus, **common, longest=self._longest, epoch=epoch)
+
+
+def packing_summary(mix: Mix, config: DataConfig) -> str:
+    """What `config.packing` does to a mix of `Places`, in a line."""
+    sources = [x for x in mix.sources if isinstance(x, PackedRows)]
+    facts, texts = [x.facts for x in sources], [x.facts for x in sources if not x.corpus.is_chat]
+    shares = [part / sum(mix.order.parts) / x.rows for part, x in zip(mix.order.parts, facts, strict=True)]
+    filled = sum(share * x.packed_tokens for share, x in zip(shares, facts, strict=True))
+    line = (
+        f"{sum(x.too_long for x in texts):,} of {sum(x.documents for x in facts):,} documents are longer "
+        f"than a row of {config.seq_len:,} and are cut, and {abs(1 - filled / config.seq_len):.1%} of the rows "
+        "is padding"
+    )
+    if not config.upsampling:
+        return line
+    long = sum(share * x.packed_long_tokens for share, x in zip(shares, facts, strict=True))
+    line += (
+        f"; documents of at least {config.long_from:,} tokens hold "
+        f"{sum(x.long_tokens for x in facts) / sum(len(x.corpus) for x in sources):.1%} of the corpora's "
+        f"tokens, and {long / filled:.1%} of those trained on"
+    )
+    mixed = any(0 < x.packed_long_tokens < x.packed_tokens for x in facts)
+    if not mixed and (long in (0, filled) or any(weight for _, weight in config.mix)):
+        line += (
+            ". data.long_weight has no effect, since no corpus gives both long and short documents; "
+            "change data.long_from, or the weights in data.train"
         )
+    return line
 
 
-def ordered_rows(corpus: Corpus, seq_len: int, vocab_size: int) -> OrderedRows | ChatRows:
-    return (ChatRows if corpus.is_chat else OrderedRows)(corpus, seq_len=seq_len, vocab_size=vocab_size)
+def ordered_rows(
+    corpus: Corpus, seq_len: int, vocab_size: int, whole_documents: bool = False
+) -> OrderedRows | PackedRows:
+    kind = ChatRows if corpus.is_chat else PackedRows if whole_documents else OrderedRows
+    return kind(corpus, seq_len=seq_len, vocab_size=vocab_size)
 
 
 def open_train(
@@ -136,7 +177,8 @@ def open_train(
 
 def open_valid(
     config: DataConfig, *, vocab_size: int, vision: VisionConfig | None = None
-) -> OrderedRows | ChatRows | None:
+) -> OrderedRows | PackedRows | None:
     if not (prefix := validation_corpora(config).get("")):
         return None
-    return ordered_rows(open_corpora([prefix], vocab_size, vision)[prefix], config.seq_len, vocab_size)
+    corpus = open_corpora([prefix], vocab_size, vision)[prefix]
+    return ordered_rows(corpus, config.seq_len, vocab_size, bool(config.packing))

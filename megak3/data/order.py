@@ -4,6 +4,10 @@ from collections.abc import Sequence
 from hashlib import blake2b
 from itertools import accumulate
 
+import numpy as np
+
+from megak3.progress import advance
+
 
 def draw(*key: int) -> int:
     """64 random bits that depend on the key alone, on every machine and library version."""
@@ -23,6 +27,23 @@ def shuffled(index: int, size: int, key: int) -> int:
         index = left << half | right
         if index < size:
             return index
+
+
+def shuffled_first(count: int, size: int, key: int) -> np.ndarray:
+    """`shuffled` for each index below `count`, from a table of each turn's draws."""
+    half = ((size - 1).bit_length() + 1) // 2
+    tables = [np.array([draw(key, turn, x) % (1 << half) for x in range(1 << half)]) for turn in range(4)]
+    found = np.arange(count)
+    for at in range(0, count, 1 << 20):
+        pending = np.arange(at, min(count, at + (1 << 20)))
+        while len(pending):
+            left, right = np.divmod(found[pending], 1 << half)
+            for table in tables:
+                left, right = right, left ^ table[right]
+            found[pending] = left << half | right
+            pending = pending[found[pending] >= size]
+        advance()
+    return found
 
 
 class Interleaving:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from megak3.data.best_fit import Rule, Unshown
 from megak3.data.corpus import Corpus
 from megak3.data.epoch import Epoch, Span
 from megak3.data.order import Interleaving, draw
+from megak3.progress import advance
 
 if TYPE_CHECKING:
     from megak3.layers.batch import Batch
@@ -33,8 +36,13 @@ class FiniteSource(Source, Protocol):
     """This many rows cover the data once. Later ones have no targets."""
 
 
-def _pack(corpus: Corpus, spans: Sequence[Span], seq_len: int, vocab_size: int) -> Batch:
-    """A row of these spans, going round at the corpus's end, then padding. The model restarts at each."""
+def text_row(
+    corpus: Corpus, spans: Sequence[Span], seq_len: int, vocab_size: int, *, packed: bool = False
+) -> Batch:
+    """A row of these spans, going round at the corpus's end, then padding. The model restarts at each.
+
+    If they are `packed`, a span that is shorter than the row is the end of one document.
+    """
     import torch  # `prepare` and its workers import this package, and have no use for torch
 
     from megak3.kernels.packing import Packing
@@ -52,7 +60,8 @@ def _pack(corpus: Corpus, spans: Sequence[Span], seq_len: int, vocab_size: int) 
         piece = corpus.read(start, start + size + 1, vocab_size)  # one more, for the last target
         tokens[filled : filled + size] = piece[:size]
         targets[filled : filled + len(piece) - 1] = piece[1:]
-        ends = corpus.document_ends(start, start + size) - start + filled
+        known = packed and size < seq_len  # which saves searching the index for each document
+        ends = (np.array([size]) if known else corpus.document_ends(start, start + size) - start) + filled
         targets[ends - 1] = IGNORE
         bounds.update(ends.tolist())
         if corpus.images:
@@ -70,12 +79,15 @@ class ShuffledRows:
     What an epoch has yet to show is kept in runs of `longest` tokens, for later stages.
     """
 
-    def __init__(self, corpus: Corpus, *, seq_len: int, vocab_size: int, seed: int, longest: int = 0) -> None:
+    def __init__(
+        self, corpus: Corpus, *, seq_len: int, vocab_size: int, seed: int, longest: int = 0, epoch: int = 0
+    ) -> None:
         self.corpus, self._seq_len, self._vocab_size, self._seed = corpus, seq_len, vocab_size, seed
         self.tokenizer_dir, self._longest = corpus.tokenizer_dir, longest
         self.fingerprint: dict[str, Any] = {"seq_len": seq_len, **corpus.fingerprint}
         self._rest: Epoch | None = None  # of an epoch begun at another length; it comes first
-        self._next_epoch = self._skipped = 0
+        self._next_epoch, self._skipped = epoch, 0
+        self._history = f"{seed} {longest} {epoch} {seq_len}"  # all that decides its order
 
     @property
     def stitched_from(self) -> int | None:
@@ -85,7 +97,7 @@ class ShuffledRows:
 
     def row(self, index: int) -> Batch:
         _, epoch, index = self._locate(index)
-        return _pack(self.corpus, epoch.spans(index), self._seq_len, self._vocab_size)
+        return text_row(self.corpus, epoch.spans(index), self._seq_len, self._vocab_size)
 
     def after(self, corpus: Corpus, rows: int, seq_len: int, new_epoch: bool) -> ShuffledRows:
         """What follows the first `rows` rows. `corpus` may be a copy of this one."""
@@ -97,7 +109,16 @@ class ShuffledRows:
             begun = bool(index) or epoch is self._rest
             later._rest = epoch.rest(index, seq_len) if begun and not new_epoch else None
             later._next_epoch, later._skipped = number + begun, 0
+            later._history += f", {self._skipped + rows} {seq_len} {new_epoch}"
         return later
+
+    def place(self, rows: int) -> tuple[int, Unshown | None]:
+        """After `rows` rows: the first epoch that has not begun, and what is left of the one before it."""
+        number, epoch, index = self._locate(rows)
+        if not index and epoch is not self._rest:
+            return number, None
+        key, rule = f"{self._history}, {self._skipped + rows}", Rule(self._seq_len)
+        return number + 1, Unshown(key, rule, lambda bounds: _starting_in(epoch.unshown(index), bounds))
 
     def _locate(self, index: int) -> tuple[int, Epoch, int]:
         """The number of a row's epoch, that epoch, and the row's place in it."""
@@ -108,6 +129,18 @@ class ShuffledRows:
         number, index = divmod(index, -(-len(self.corpus) // self._seq_len))
         key = draw(self._seed, number := self._next_epoch + number)
         return number, Epoch.whole(len(self.corpus), self._seq_len, self._longest, key), index
+
+
+def _starting_in(spans: Iterator[Span], bounds: np.ndarray) -> np.ndarray:
+    """The documents whose first token lies in one of the spans, which go round at the corpus's end."""
+    tokens, edges = int(bounds[-1]), np.zeros(len(bounds), np.int32)
+    while some := [(start % tokens, min(count, tokens)) for start, count in islice(spans, 1 << 14)]:
+        starts, stops = np.cumsum(some, axis=1).T
+        for first, stop in ((starts, stops), (0 * starts, stops - tokens)):
+            np.add.at(edges, np.searchsorted(bounds[:-1], first), 1)
+            np.add.at(edges, np.searchsorted(bounds[:-1], stop), -1)
+        advance()
+    return np.flatnonzero(edges.cumsum()[:-1])
 
 
 class OrderedRows:
@@ -122,7 +155,7 @@ class OrderedRows:
     def row(self, index: int) -> Batch:
         start = index * self._seq_len
         count = min(self._seq_len, max(0, len(self.corpus) - start))
-        return _pack(self.corpus, [(start, count)], self._seq_len, self._vocab_size)
+        return text_row(self.corpus, [(start, count)], self._seq_len, self._vocab_size)
 
 
 class Mix:

@@ -19,6 +19,9 @@ class Stage:
     micro_batch: int | None = None
     new_epoch: bool = False
     """Each corpus of this stage starts a new epoch, and does not go on from its place."""
+    whole_documents: bool | None = None
+    long_weight: float | None = None
+    long_from: int | None = None
 
 
 class Period(NamedTuple):
@@ -48,7 +51,13 @@ def periods(data: DataConfig, stages: Sequence[Stage]) -> list[Period]:
             data = replace(data, **changes)
         except ConfigError as error:
             raise ConfigError(f"curriculum[{index}]: {error}") from None
-        if (data.seq_len, data.train) == (last.data.seq_len, last.data.train) and not stage.new_epoch:
+        if stage.whole_documents is False and data.upsampling:
+            raise ConfigError(
+                f"curriculum[{index}]: long_weight={data.long_weight} keeps documents whole, so "
+                "whole_documents=False needs long_weight=1"
+            )
+        before, now = ((x.seq_len, x.train, x.packing) for x in (last.data, data))
+        if before == now and not stage.new_epoch:
             found.append(Period(stage.after, data, last.order, last.first_sample(stage.after + 1)))
         else:
             found.append(Period(stage.after, data, last.order + 1, 0, stage.new_epoch))

@@ -1,5 +1,6 @@
 """Where a run's micro-batches come from."""
 
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import closing
@@ -14,7 +15,15 @@ from torch import Tensor
 from megak3.checkpoint.format import some
 from megak3.data import DataConfig, FiniteSource, Loader, Mix, Source
 from megak3.data.agreement import common_tokenizer, last_ids, warn
-from megak3.data.mixing import Places, open_corpora, ordered_rows, training_corpora, validation_corpora
+from megak3.data.config import PACKING
+from megak3.data.mixing import (
+    Places,
+    open_corpora,
+    ordered_rows,
+    packing_summary,
+    training_corpora,
+    validation_corpora,
+)
 from megak3.data.order import draw
 from megak3.data.source import ShuffledRows
 from megak3.engine.curriculum import Period, Stage, period_at, periods
@@ -92,9 +101,11 @@ class TextFeed:
         self._step, self._last_step, self._valid_batches = 0, recipe.last_step, recipe.eval.batches
         planned = periods(recipe.data, recipe.curriculum)
         self._periods = [period for period in planned if period.after < recipe.last_step]
+        if any(p.data.long_from for p in planned) and not any(p.data.upsampling for p in planned):
+            warn("data.long_from has no effect without a data.long_weight above 1")
         self._prefixes = {p.order: [x for _, x, _ in training_corpora(p.data)] for p in self._periods}
         self._trained = list(dict.fromkeys(x for prefixes in self._prefixes.values() for x in prefixes))
-        held_out = [(x, p.data.seq_len) for p in self._periods for x in validation_corpora(p.data).values()]
+        held_out = [(x, _rows_of(p.data)) for p in self._periods for x in validation_corpora(p.data).values()]
         self._vocab_size = vocab_size = model.config.vocab_size
         prefixes = [*self._trained, *(x for x, _ in held_out)]
         self._corpora = corpora = open_corpora(prefixes, vocab_size, model.config.vision, pairs=pairs)
@@ -103,7 +114,10 @@ class TextFeed:
             any_tokenizer=recipe.data.any_tokenizer,
             share=partial(share, model.mesh),
         )
-        self._valid = {(x, n): ordered_rows(corpora[x], n, vocab_size) for x, n in dict.fromkeys(held_out)}
+        self._valid = {
+            (x, (n, whole)): ordered_rows(corpora[x], n, vocab_size, whole)
+            for x, (n, whole) in dict.fromkeys(held_out)
+        }
         self._version, self._longest = _VERSION, max(period.data.seq_len for period in planned)
         self._mixes = self._open_mixes()
         self._loaders: dict[Period, Loader] = {}
@@ -130,6 +144,8 @@ class TextFeed:
         if period not in self._loaders:  # only now: an earlier period's batch may not suit this layout
             self.close()
             self._loaders = {period: replica_loader(mix, period.data, self._mesh.dp)}
+            if self._mesh.rank == 0 and (line := self.packing_lines().get(period.order)):
+                logging.getLogger("megak3").info("%s", line)
             self._names = source_names(period.data, mix.order.parts)
             if pooled := self._names.count(POOLED):
                 warn(
@@ -143,6 +159,14 @@ class TextFeed:
         self._losses = SourceLosses(self._names, self._mesh)
         sources = [[mix.order[sample][0] for sample in samples] for samples in loader.samples(first)]
         return list(map(self._losses.watch, batches, sources))
+
+    def packing_lines(self) -> dict[int, str]:
+        """By order, for the mixes that keep documents whole."""
+        return {
+            x.order: f"From step {x.after + 1}, {packing_summary(self._mixes[x.order], x.data)}"
+            for x in reversed(self._periods)
+            if x.data.packing
+        }
 
     def metrics(self) -> dict[str, Tensor]:
         """Of the step that has just gone through the model. They are the same on every rank."""
@@ -168,7 +192,8 @@ class TextFeed:
             "valid": {  # for `megak3 eval`
                 "seq_len": data.seq_len,
                 "sets": {name: os.path.abspath(prefix) for name, prefix in held_out.items()},
-            },
+            }
+            | ({"whole_documents": True} if data.packing else {}),
         }
 
     def check_resume(self, identity: Mapping[str, Any], state: Mapping[str, Any] | None) -> None:
@@ -182,6 +207,10 @@ class TextFeed:
         changes = [f"data.train {change}" for change in changes if change]
         if (length := identity["data.seq_len"]) != self._data.seq_len:
             changes.append(f"data.seq_len was {length} and is now {self._data.seq_len}")
+        for name, default in PACKING.items():
+            was, now = (x.get(name, default) for x in (identity["data.train"], self._data.packing))
+            if was != now:
+                changes.append(f"data.{name} was {was} and is now {now}")
         if changes:
             raise ConfigError(
                 f"cannot resume: {'; '.join(changes)}. Change that back. A Stage can change it from a later "
@@ -244,7 +273,7 @@ class TextFeed:
     def _validation(self) -> dict[str, Iterator[list[Batch]]]:
         data, dp = period_at(self._periods, self._step).data, self._mesh.dp
         return {
-            name: validation_batches(self._valid[prefix, data.seq_len], data, dp, self._valid_batches)
+            name: validation_batches(self._valid[prefix, _rows_of(data)], data, dp, self._valid_batches)
             for name, prefix in validation_corpora(data).items()
         }
 
@@ -273,6 +302,11 @@ class TextFeed:
         names: list[str] = next(iter(state.get("corpora", [])[order:]), [])
         known = names if len(names) == len(saved["sources"]) else None
         return "; ".join(mix_changes(saved, self._mixes[order].fingerprint, known, self._prefixes[order]))
+
+
+def _rows_of(data: DataConfig) -> tuple[int, bool]:
+    """What decides a validation corpus's rows. It is never upsampled."""
+    return data.seq_len, bool(data.packing)
 
 
 def _outline(stage: Mapping[str, Any] | None) -> str:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from megak3.checkpoint.files import patiently, replace_durably, write_error
+from megak3.data.config import PACKING
 from megak3.engine.launch import world_size
 from megak3.engine.recipe import Recipe
 from megak3.errors import CheckpointError
@@ -44,6 +45,10 @@ def settings_of(recipe: Recipe) -> dict[str, Any]:
     del settings["tokenizer_dir"], settings["base_dir"]
     settings["objective"] = type(recipe.objective)  # its fields may hold a whole data set
     settings["feed"] = name_of(recipe.feed)
+    settings["curriculum"] = [  # a list is compared whole, and older records lack these fields
+        {name: x for name, x in vars(stage).items() if x is not None or name not in PACKING}
+        for stage in recipe.curriculum
+    ]
     return _plain(settings)
 
 
