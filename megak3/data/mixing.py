@@ -138,8 +138,8 @@ def packing_summary(mix: Mix, config: DataConfig) -> str:
     filled = sum(share * x.packed_tokens for share, x in zip(shares, facts, strict=True))
     line = (
         f"{sum(x.too_long for x in texts):,} of {sum(x.documents for x in facts):,} documents are longer "
-        f"than a row of {config.seq_len:,} and are cut, and {abs(1 - filled / config.seq_len):.1%} of the rows "
-        "is padding"
+        f"than a row of {config.seq_len:,} and are cut, and {abs(1 - filled / config.seq_len):.1%} "
+        "of the rows is padding"
     )
     if not config.upsampling:
         return line
