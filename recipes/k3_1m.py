@@ -2,6 +2,7 @@
 
 `megak3 plan recipes/k3_1m.py --gpus 2048` predicts that it fits.
 Give it --data.train, prepared with K3's tokenizer, and --init-from the run at the shorter length.
+Add --data.long-weight and --data.long-from to upsample long documents and keep them whole.
 """
 
 from dataclasses import replace

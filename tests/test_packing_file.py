@@ -111,7 +111,9 @@ def test_later_starts_and_copies_pack_nothing_but_other_places_do(tmp_path, pack
 
 @pytest.mark.parametrize("checksums", [True, False])
 def test_a_corpus_with_the_same_sizes_and_ends_does_not_get_the_old_packing(tmp_path, checksums):
-    seen = []
+    seen, foreign = [], tmp_path / ".c.packing/notes.txt"
+    foreign.parent.mkdir()
+    foreign.touch()
     for lengths in ([3, 9, 5, 7], [9, 3, 7, 5]):
         time.sleep(0.02)  # the clock of file times ticks more slowly than this loop
         prefix = numbered_chats(tmp_path / "c", lengths)
@@ -119,7 +121,7 @@ def test_a_corpus_with_the_same_sizes_and_ends_does_not_get_the_old_packing(tmp_
             os.remove(f"{prefix}.checksums")
         seen.append(Corpus(prefix).fingerprint)
         assert [size for _, size, _ in all_rows(prefix)[0]] == lengths
-    assert seen[0] == seen[1] and len(stored(tmp_path / ".c.packing")) == 1
+    assert seen[0] == seen[1] and len(stored(tmp_path / ".c.packing")) == 1 and foreign.exists()
 
 
 def flip(at):

@@ -39,15 +39,17 @@ def private_mb() -> float:
     return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) / 1e3
 
 
-def measure(checkout: str, stages: list[dict], used: int) -> None:
+def measure(checkout: str, stages: list[dict]) -> None:
     sys.path.insert(0, checkout)
     from megak3.data import Corpus, DataConfig, mixing
 
     before, wall, cpu = private_mb(), time.perf_counter(), time.process_time()
-    places = mixing.Places({stages[0]["train"]: Corpus(stages[0]["train"])}, seed=0, vocab_size=288)
+    corpora = {stages[0]["train"]: Corpus(stages[0]["train"])}
+    places = mixing.Places(corpora, seed=0, vocab_size=288, longest=stages[-1]["seq_len"])
     mix = places.mix(config := DataConfig(**stages[0]))
     for stage in stages[1:]:
-        places.advance(used)
+        plain_rows = len(mix.sources[0].corpus) // config.seq_len
+        places.advance(int(STAGE_AFTER * getattr(mix.sources[0], "rows", plain_rows)))
         mix = places.mix(config := DataConfig(**stage))
     wall, cpu, kept = time.perf_counter() - wall, time.process_time() - cpu, private_mb() - before
     peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1e3
@@ -78,17 +80,19 @@ def main() -> None:
         tokens = write_corpus(prefix, flags.documents, median, sigma, not flags.text)
         first = {"train": str(prefix), "seq_len": seq_len}
         first |= {"long_weight": 4, "long_from": 32_768} if flags.text else {}
-        second, used = first | {"seq_len": 4 * seq_len}, int(STAGE_AFTER * tokens / seq_len)
+        cases = {"one stage": [first], "a stage of 4 × the length": [first, first | {"seq_len": 4 * seq_len}]}
+        if flags.text:
+            cases["a stage after plain rows of 8,192"] = [{"train": str(prefix), "seq_len": 8192}, first]
         print(f"{flags.documents:,} documents, {tokens:,} tokens, rows of {seq_len:,}\n")
         print(
             "| | Seconds | CPU seconds | Peak, MB | Kept, MB | A row, ms | Rows' digest |\n|---|" + "--:|" * 6
         )
-        for name, stages in {"one stage": [first], "a second stage": [first, second]}.items():
+        for name, stages in cases.items():
             runs = {"first start": ROOT, "later start": ROOT}
             for run, checkout in (
                 runs | ({"other checkout": flags.against} if flags.against else {})
             ).items():
-                job = json.dumps([str(checkout), stages, used])
+                job = json.dumps([str(checkout), stages])
                 done = subprocess.run(
                     [sys.executable, __file__, "--measure", job], capture_output=True, text=True
                 )

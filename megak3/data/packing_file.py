@@ -118,7 +118,7 @@ class StoredWords:
         return np.frombuffer(self._key, "<u4")[0]
 
     def _write(self, path: Path, arrays: Sequence[np.ndarray]) -> None:
-        for old in path.parent.iterdir():
+        for old in path.parent.glob(f"{'[0-9a-f]' * 32}-{'[0-9a-f]' * 32}.*"):
             with suppress(OSError):
                 left = old.suffix == ".partial" and time.time() - old.stat().st_mtime > _ABANDONED
                 if left or not old.name.startswith(self._content):  # of files that have been replaced
