@@ -135,7 +135,12 @@ def test_images_and_clips_stand_where_their_marks_do(album):
 def test_rows_cut_anywhere_show_each_placeholder_its_own_cell(album, seq_len):
     records = [{"text": f"<image>{n}", "images": [f"{n}.png"]} for n in range(1, 10)]
     prefix = write(album, records, valid_fraction=0.34)
-    for name, values in {prefix: {1, 2, 4, 5, 7, 8}, f"{prefix}.valid": {3, 6, 9}}.items():
+    held = {
+        int(x[-1])
+        for x in load_tokenizer("bytes").decode(Corpus(f"{prefix}.valid").tokens).split("[EOS]")[:-1]
+    }
+    assert len(held) == 3
+    for name, values in {prefix: set(range(1, 10)) - held, f"{prefix}.valid": held}.items():
         source = open_train(DataConfig(train=name, seq_len=seq_len), seed=0, **MODEL)
         cells = set()
         for row in map(source.row, range(-(-len(Corpus(name)) // seq_len))):

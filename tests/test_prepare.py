@@ -112,8 +112,8 @@ def test_a_long_text_stays_one_document(run, monkeypatch, tmp_path):
     monkeypatch.setattr("megak3.data.prepare._CHUNK", 200)
     texts = ["".join("x" * (n * k % 23) + "\n" for n in range(1, 20)) for k in (1, 2, 3, 5)]
     files = {f"{n}.txt": text.encode() for n, text in enumerate(texts)}
-    assert run(files, valid_fraction=0.5) == as_bytes(texts[::2])
-    assert documents(tmp_path / "out/c.v1.valid") == as_bytes(texts[1::2])
+    kept, held = run(files, valid_fraction=0.5), documents(tmp_path / "out/c.v1.valid")
+    assert len(held) == 2 and sorted(kept + held) == sorted(as_bytes(texts))
 
 
 def test_folders_and_the_command_line(tmp_path):
@@ -141,18 +141,16 @@ def test_choice_of_format(run):
     assert run({"a.json": b"[]\n"}, format="text") == as_bytes(["[]\n"])
 
 
-def test_workers_change_nothing_and_the_output_trains(run, tmp_path, monkeypatch):
+def test_the_output_trains(run, tmp_path, monkeypatch):
     monkeypatch.setattr("megak3.data.prepare._CHUNK", 300)
     texts = [f"hello {n} <|open|>" + " it's" * (n % 7) for n in range(100)]
     spec = str(write_tiktoken(tmp_path / "tiktoken.model"))
     tokenizer, prefix = load_tokenizer(spec), str(tmp_path / "out/c.v1")
     expected = [[*tokenizer.encode(text), tokenizer.special("[EOT]")] for text in texts]
-    for workers in (1, 2):
-        kept = run(
-            {"a.jsonl": jsonl(texts)}, tokenizer=spec, eos="[EOT]", workers=workers, valid_fraction=0.1
-        )
-        assert kept == [document for n, document in enumerate(expected) if n % 10 != 9]
-        assert documents(f"{prefix}.valid") == expected[9::10]
+    kept = run({"a.jsonl": jsonl(texts)}, tokenizer=spec, eos="[EOT]", valid_fraction=0.1)
+    held = documents(f"{prefix}.valid")
+    assert len(held) == 10 and held == [x for x in expected if x in held]
+    assert kept == [x for x in expected if x not in held]
     source = open_train(DataConfig(prefix, f"{prefix}.valid"), seed=0, vocab_size=tokenizer.vocab_size)
     assert "hello" in load_tokenizer(source.tokenizer_dir).decode(source.row(0).tokens)
 

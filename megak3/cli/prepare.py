@@ -8,15 +8,20 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import tyro
 
 from megak3.cli.signals import unwinding_on_sigterm
+from megak3.data.executors import Executor
 from megak3.errors import ConfigError, DataError
 
+if TYPE_CHECKING:
+    from megak3.data.prepare_job import Prepared
+
 _BYTES_PER_WORKER = 8_000_000  # less input than this does not repay starting a process
-_BAD_SHOWN = 10
+_CLUSTER_WORKERS = 64
+_NAMES = {"jsonl": "JSON", "parquet": "Parquet", "csv": "CSV", "text": "plain text"}
 _PLAIN_INTERVAL = 10.0  # seconds between progress lines in a log
 
 
@@ -29,7 +34,7 @@ def prepare(
     pairs: bool = False,
     ignore: tuple[str, ...] = (),
     show: int = 0,
-    format: Literal["auto", "text", "jsonl", "parquet"] = "auto",
+    format: Literal["auto", "text", "jsonl", "parquet", "csv"] = "auto",
     field: str = "text",
     image_field: str | None = "images",
     max_patches: int = 65536,
@@ -39,11 +44,14 @@ def prepare(
     eos: str | None = None,
     skip_bad: bool = False,
     workers: int | None = None,
+    executor: Executor = Executor(),  # noqa: B008
 ) -> None:
     """Tokenise text into OUT.bin and OUT.idx, for `megak3 train --data.train OUT`.
 
+    After a kill or an error, the same command goes on from its finished shards. Many nodes may share it.
+
     Args:
-        files: Files or folders. `.gz`, `.zst` and `.bz2` files are decompressed.
+        files: Files, folders, or the output of `curate`. `.gz`, `.zst` and `.bz2` files are decompressed.
         tokenizer: `bytes`, a Hub name, a tokenizer.json, a tiktoken.model, or a folder that holds one:
             a model's, a run's, a checkpoint's or an exported adapter's.
         out: The prefix of the files to write. Earlier files of that name are replaced on success.
@@ -51,23 +59,25 @@ def prepare(
         pairs: Read `chosen` and `rejected` conversations, for DPO.
         ignore: With --chat or --pairs, the keys of records and messages to leave out.
         show: Print this many records as the model will see them. Without --out, nothing else is done.
-        format: `auto` goes by the name: .jsonl, .ndjson and .json are JSON, and unknown endings are text.
-        field: The JSONL key or Parquet column that holds the text.
+        format: `auto` goes by each file's name, or else by its first bytes. `csv` also reads TSV.
+        field: The key or column that holds the text.
         image_field: The key or column that lists image paths, and clips as lists of those. None ignores it.
         max_patches: Shrink larger images to about this many patches of 14 × 14; four patches make a token.
         document: What counts as one document in a text file. Blank lines separate paragraphs.
         glob: In folders, read only the files whose names match, such as '*.jsonl.gz'.
-        valid_fraction: The share of documents that goes to OUT.valid, for `--data.valid`.
+        valid_fraction: The share of documents that goes to OUT.valid, for `--data.valid`. Copies go along.
         eos: The special token that ends each document. Default: the tokenizer's own.
-        skip_bad: Count and skip bad JSONL and Parquet records, where the default is to stop.
+        skip_bad: Count and skip bad records and the rest of a damaged file, where the default is to stop.
         workers: Tokenising processes. Default: up to one per core, by the size of the input.
+        executor: Where the workers run.
     """
-    import numpy as np
-
-    from megak3.data import Corpus, load_tokenizer
-    from megak3.data.prepare import Tally, first_records, prepare_corpus
+    from megak3.data import load_tokenizer
+    from megak3.data.inputs import find_inputs
+    from megak3.data.parts import whole_files
+    from megak3.data.prepare import BAD_SHOWN, first_records
+    from megak3.data.prepare_job import prepare_corpus
     from megak3.data.preview import preview
-    from megak3.data.records import Reader, find_files
+    from megak3.data.records import Reader
 
     if not files:
         raise ConfigError(
@@ -78,90 +88,113 @@ def prepare(
     if ignore and not (chat or pairs):
         raise ConfigError("--ignore needs --chat or --pairs")
     started = time.perf_counter()
-    paths = find_files(files, glob)
-    size = sum(path.stat().st_size for path in paths)
+    unreadable: list[DataError] = []
+    skip = unreadable.append if skip_bad else None
+    parts = whole_files(find_inputs(files, glob, skip))
+    size = sum(part.size for part in parts)
     if workers is None:
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        workers = 1 if tokenizer == "bytes" else min(cores, 1 + size // _BYTES_PER_WORKER)
-    bad = empty = 0
-
-    def on_bad(error: DataError) -> None:
-        nonlocal bad
-        bad += 1
-        if bad <= _BAD_SHOWN:
-            print(f"skipped {error}", file=sys.stderr)
-
-    def on_progress(tally: Tally) -> None:
-        nonlocal empty
-        empty = tally.empty
-        advance(tally.bytes_read)
-
+        work = size * (4 if chat or pairs else 1 / 8 if tokenizer == "bytes" else 1)
+        workers = min(
+            cores if executor.kind == "local" else _CLUSTER_WORKERS, 1 + int(work // _BYTES_PER_WORKER)
+        )
     loaded = load_tokenizer(tokenizer, eos=eos)
-    skip = on_bad if skip_bad else None
     ignore += ("images", "image") if image_field is None else ()
     reader = Reader(field, document, format, skip, image_field, max_patches, chat, pairs, ignore)
     number, encoding = 0, sys.stdout.encoding or "utf-8"
-    for number, record in enumerate(islice(first_records(paths, reader, loaded), min(show, sys.maxsize)), 1):
+    for number, record in enumerate(islice(first_records(parts, reader, loaded), min(show, sys.maxsize)), 1):
         print(preview(number, record, loaded).encode(encoding, "backslashreplace").decode(encoding))
     if out is None:
         if not number:
             raise DataError("the files hold no record to show")
         return
-    with unwinding_on_sigterm(), _progress(size) as advance:
-        prefixes = prepare_corpus(
-            paths,
+    with unwinding_on_sigterm(), _progress() as on_progress:
+        prepared = prepare_corpus(
+            parts,
             out,
             reader=reader,
             tokenizer=loaded,
             valid_fraction=valid_fraction,
             workers=workers,
+            executor=executor,
             on_progress=on_progress,
         )
 
-    seconds = time.perf_counter() - started
-    print(f"Read {len(paths):,} file(s), {size / 1e6:,.1f} MB, at {size / 1e6 / seconds:,.1f} MB/s.")
-    if bad or empty:
-        print(f"Skipped {bad:,} bad and {empty:,} empty record(s).")
-    for corpus in map(Corpus, prefixes):
-        print(
-            f"Wrote {corpus.prefix}.bin and .idx: {corpus.documents:,} document(s), {len(corpus):,} tokens."
-        )
-        if corpus.mask is not None:
-            lengths = np.diff(corpus.document_ends(0, len(corpus)), prepend=0)
-            print(
-                f"Wrote {corpus.prefix}.mask: {np.count_nonzero(corpus.mask):,} tokens are the assistant's. "
-                f"The longest {'pair' if pairs else 'conversation'} needs --data.seq-len {lengths.max()}; "
-                "too long ones are left out."
-            )
-        if corpus.images:
-            print(f"Wrote {corpus.images.path}: {corpus.images.frames:,} image(s) and frame(s).")
-    if not valid_fraction and Path(f"{out}.valid.idx").exists():
-        print(f"{out}.valid is from an earlier run, and may share documents with the new {out}.")
+    (prefixes, summary, _), seconds = prepared, time.perf_counter() - started
+    for message in [*unreadable[:BAD_SHOWN], *summary.skipped]:
+        print(f"skipped {message}", file=sys.stderr)
+    for note, place in summary.notes.items():
+        reader.say(place, note)
+    formats = ", ".join(
+        f"{summary.formats[x]:,} as {name}" for x, name in _NAMES.items() if x in summary.formats
+    )
+    print(f"Read {len(parts):,} file(s), {size / 1e6:,.1f} MB, in {seconds:,.1f} s: {formats}.")
+    if field != "text" and set(summary.formats) == {"text"}:
+        print(f"--field {field} was not used. If the files hold records, give --format jsonl or csv.")
+    if (bad := summary.bad + len(unreadable)) or summary.empty:
+        print(f"Skipped {bad:,} bad and {summary.empty:,} empty record(s).")
+    _describe(prepared, "pair" if pairs else "conversation" if chat else None, valid_fraction)
     flags = [
         f"--data.{name} {shlex.quote(str(p))}" for name, p in zip(("train", "valid"), prefixes, strict=False)
     ]
     print(f"Train with {' '.join(flags)} and a model.vocab_size of at least {loaded.vocab_size}.")
 
 
+def _describe(prepared: "Prepared", kind: str | None, fraction: float) -> None:
+    from megak3.data.publish import receipt_of
+
+    prefixes, summary, up_to_date = prepared
+    out, verb = prefixes[0], "Kept" if up_to_date else "Wrote"
+    if up_to_date:
+        print(f"{out} was made from this input with these flags. To make it again, delete {receipt_of(out)}.")
+    for prefix, sizes in zip(prefixes, summary.corpora, strict=True):
+        print(
+            f"{verb} {prefix}.bin and .idx: {sizes['documents']:,} document(s), {sizes['tokens']:,} tokens."
+        )
+        if kind:
+            print(
+                f"{verb} {prefix}.mask: {sizes['trained']:,} tokens are the assistant's. "
+                f"The longest {kind} needs --data.seq-len {sizes['longest']}; too long ones are left out."
+            )
+        if sizes["frames"]:
+            print(f"{verb} {prefix}.images: {sizes['frames']:,} image(s) and frame(s).")
+    share = summary.corpora[-1]["documents"] / sum(sizes["documents"] for sizes in summary.corpora)
+    if summary.parted_copies:
+        print(f"Too few documents differ, so {out}.valid holds copies of documents in {out}.")
+    elif fraction and not fraction / 2 <= share <= fraction * 2:
+        print(
+            f"{out}.valid has {share:.2%} of the documents, since copies stay together and are not divided."
+        )
+    if len(prefixes) == 1 and Path(f"{out}.valid.idx").exists():
+        print(f"{out}.valid is from an earlier run, and may share documents with the new {out}.")
+
+
 @contextmanager
-def _progress(total: int) -> Iterator[Callable[[int], None]]:
-    """A function to call with the bytes read so far: a bar on a terminal, plain lines elsewhere."""
+def _progress() -> Iterator[Callable[[str, int, int], None]]:
+    """A function to call with a step's name and progress: a bar on a terminal, plain lines elsewhere."""
     from rich.console import Console
-    from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
+    from rich.progress import MofNCompleteColumn, Progress
 
     console = Console(stderr=True)
     if console.is_terminal:
-        columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
-        with Progress(*columns, console=console, transient=True) as bar:
-            task = bar.add_task("Tokenising", total=total)
-            yield lambda done: bar.update(task, completed=done)
+        with Progress(
+            *Progress.get_default_columns(), MofNCompleteColumn(), console=console, transient=True
+        ) as bar:
+            task = bar.add_task("Planning", total=None)
+
+            def draw(step: str, done: int, count: int) -> None:
+                if step != bar.tasks[0].description:
+                    bar.reset(task, description=step, total=count, completed=done)
+                bar.update(task, completed=done)
+
+            yield draw
         return
     due = time.monotonic() + _PLAIN_INTERVAL
 
-    def show(done: int) -> None:
+    def show(step: str, done: int, count: int) -> None:
         nonlocal due
         if time.monotonic() >= due:
             due = time.monotonic() + _PLAIN_INTERVAL
-            print(f"{done / 1e6:,.0f} of {total / 1e6:,.0f} MB read", file=sys.stderr)
+            print(f"{step}: {done:,} of {count:,} done", file=sys.stderr)
 
     yield show

@@ -7,7 +7,7 @@ the files' CRCs in turn, as uint32. Each is xored with its file's digest, which 
 import os
 import struct
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from hashlib import blake2b
 from pathlib import Path
@@ -49,14 +49,25 @@ def write_checksums(prefix: str | Path) -> None:
     """Vouch for a corpus's files as they are now. `prepare` does so; this is for those from elsewhere."""
     paths = [Path(f"{prefix}{suffix}") for suffix in SUFFIXES]
     files = [DataFile(path) if path.suffix in SUFFIXES[:2] or status(path) else None for path in paths]
+    found = {x.path.suffix: (len(x), map(partial(_chunk_checksums, x), chunks(x))) for x in files if x}
+    store_checksums(prefix, found)
+
+
+def store_checksums(prefix: str | Path, files: Mapping[str, tuple[int, Iterable[np.ndarray]]]) -> None:
+    """`files` has, by suffix, each one's size and the CRCs of each of its chunks."""
     fields, staged = [], Path(f"{prefix}.checksums.partial")
-    with staged.open("wb") as out:
+    with staged.open("w+b") as out:
         out.seek(_START)
-        for file in files:
-            parts = [_chunk_checksums(file, chunk) for chunk in chunks(file)] if file else []
-            digest = sum(_digest(part, chunk) for chunk, part in enumerate(parts)) % DIGESTS
-            out.writelines((part ^ np.uint32(digest % 2**32)).tobytes() for part in parts)
-            fields += [len(file or ""), digest]
+        for size, parts in (files.get(suffix, (0, ())) for suffix in SUFFIXES):
+            start, digest = out.tell(), 0
+            for chunk, part in enumerate(parts):
+                digest = (digest + _digest(part, chunk)) % DIGESTS
+                out.write(part.tobytes())
+            out.seek(start)
+            while block := out.read(CHUNK):
+                out.seek(-len(block), os.SEEK_CUR)
+                out.write((np.frombuffer(block, "<u4") ^ np.uint32(digest % 2**32)).tobytes())
+            fields += [size, digest]
         header = _HEADER.pack(_MAGIC, _VERSION, *fields)
         out.seek(0)
         out.write(header + struct.pack("<I", zlib.crc32(header)))

@@ -168,13 +168,27 @@ class Corpus:
         return DataError(f"{self.prefix}.idx is damaged: its lengths, offsets and marks disagree; {_AGAIN}")
 
 
+def token_dtype(vocab_size: int) -> np.dtype:
+    return np.dtype(_DTYPES[_dtype_code(vocab_size)])
+
+
+def index_header(vocab_size: int, sequences: int, documents: int) -> bytes:
+    return _HEADER.pack(_MAGIC, _VERSION, _dtype_code(vocab_size), sequences, documents + 1)
+
+
+def mask_header(pairs: bool) -> bytes:
+    return _PAIRS_HEADER if pairs else _MASK_HEADER
+
+
+def _dtype_code(vocab_size: int) -> int:
+    return 8 if vocab_size <= 1 << 16 else 4
+
+
 class CorpusWriter:
     """Writes token files in constant memory. The index appears when the `with` block ends without error."""
 
     def __init__(self, prefix: Path, vocab_size: int) -> None:
-        self._prefix = prefix
-        self._code = 8 if vocab_size <= 1 << 16 else 4
-        self._dtype = np.dtype(_DTYPES[self._code])
+        self._prefix, self._vocab_size, self._dtype = prefix, vocab_size, token_dtype(vocab_size)
         self.tokens = self.sequences = self.documents = 0
 
     def __enter__(self) -> Self:
@@ -199,8 +213,7 @@ class CorpusWriter:
     def add_mask(self, trained: np.ndarray, *, pairs: bool = False) -> None:
         """For conversations: which of the tokens just added are the assistant's."""
         with open(f"{self._prefix}.mask", "ab" if self.tokens > len(trained) else "wb") as file:
-            header = _PAIRS_HEADER if pairs else _MASK_HEADER
-            file.write((b"" if file.tell() else header) + trained.astype(np.uint8).tobytes())
+            file.write((b"" if file.tell() else mask_header(pairs)) + trained.astype(np.uint8).tobytes())
             file.flush()
             os.fsync(file.fileno())
 
@@ -212,7 +225,7 @@ class CorpusWriter:
 
     def _write_index(self) -> None:
         with open(f"{self._prefix}.idx", "wb") as index:
-            index.write(_HEADER.pack(_MAGIC, _VERSION, self._code, self.sequences, self.documents + 1))
+            index.write(index_header(self._vocab_size, self.sequences, self.documents))
             self._lengths.seek(0)
             shutil.copyfileobj(self._lengths, index)
             self._lengths.seek(0)

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _HEADER = struct.Struct("<8sQQQQ")  # magic, version, the corpus's tokens, frames, the table's offset
 _MAGIC, _VERSION = b"MK3IMAGE", 1
-_ROW = np.dtype([(name, "<i8") for name in ("start", "stop", "width", "height", "offset", "size", "crc")])
+ROW = np.dtype([(name, "<i8") for name in ("start", "stop", "width", "height", "offset", "size", "crc")])
 
 
 class ImageFile:
@@ -44,9 +44,9 @@ class ImageFile:
             raise DataError(
                 f"{self.path} has version {version}, and this megak3 reads {_VERSION}; upgrade it"
             )
-        if not frames or len(data) != offset + frames * _ROW.itemsize:
+        if not frames or len(data) != offset + frames * ROW.itemsize:
             raise self._error("is truncated or damaged")
-        self._table = FileArray(data, _ROW, frames, offset)
+        self._table = FileArray(data, ROW, frames, offset)
         self.first_placeholder = int(self._table[0]["start"])
         if own_tokens != tokens or not 0 <= self.first_placeholder < tokens:
             raise self._error("belongs to other token files")
@@ -109,7 +109,7 @@ class ImageWriter:
         place = (start, start + picture.tokens, *picture.size)
         for data in picture.frames:
             row = (*place, self._file.tell(), len(data), _checksum(data, *place))
-            self._table.write(np.array(row, _ROW).tobytes())
+            self._table.write(np.array(row, ROW).tobytes())
             self._file.write(data)
             self._frames += 1
 
@@ -127,6 +127,22 @@ class ImageWriter:
 
     def __exit__(self, *_: Any) -> None:
         self._files.close()
+
+
+def images_header(tokens: int, frames: int, frame_bytes: int) -> bytes:
+    return _HEADER.pack(_MAGIC, _VERSION, tokens, frames, _HEADER.size + frame_bytes)
+
+
+def placed_rows(frames: np.ndarray, tokens_before: int, bytes_before: int) -> np.ndarray:
+    """The table's rows for `frames`, which count from their shard's start, with the CRC of their bytes."""
+    rows = np.zeros(len(frames), ROW)
+    shifts = {"start": tokens_before, "stop": tokens_before, "offset": _HEADER.size + bytes_before}
+    for name in ROW.names or ():
+        rows[name] = frames[name] + shifts.get(name, 0)
+    for row in rows:
+        zeros = bytes(int(row["size"]))  # a CRC is linear, so the file need not be read again
+        row["crc"] ^= _checksum(zeros, *row.item()[:4]) ^ zlib.crc32(zeros)
+    return rows
 
 
 def _checksum(data: bytes, *place: int) -> int:

@@ -4,12 +4,14 @@ import base64
 import io
 import math
 import warnings
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from megak3.data.tokenizer import Tokenizer
 from megak3.errors import DataError
@@ -25,6 +27,18 @@ _CELL_SIDE = 2 * PATCH
 _MAX_SIDE = 512 * PATCH
 # Pillow knows more formats, but hands some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+_UPRIGHT = {  # by EXIF's orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+before_reading: ContextVar[Callable[[Path], None] | None] = ContextVar("before_reading", default=None)
+"""Is told of each picture file, so that `prepare` can tell later whether its work is stale."""
 
 
 class Picture(NamedTuple):
@@ -118,6 +132,8 @@ def patches(frames: Sequence[bytes], size: tuple[int, int]) -> np.ndarray:
 
 
 def _read(path: Path) -> tuple[bytes, tuple[int, int]]:
+    if tell := before_reading.get():
+        tell(path)
     try:
         if not path.is_file():
             raise DataError("is not a regular file" if path.exists() else "does not exist")
@@ -135,10 +151,12 @@ def _read(path: Path) -> tuple[bytes, tuple[int, int]]:
 def _decode(data: bytes) -> Image.Image:
     """Upright, as RGB or RGBA. An animation gives its first frame."""
     try:
-        opened = Image.open(io.BytesIO(data), formats=_FORMATS)
-        if opened.width * opened.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        image = ImageOps.exif_transpose(opened)
+        try:
+            image = _upright(data)
+        except Exception:
+            if (bare := _without_metadata(data)) == data:
+                raise
+            image = _upright(bare)
         if image.mode.startswith("I;16"):  # Pillow would clip these, and not scale them
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         return image.convert("RGBA" if image.has_transparency_data else "RGB")
@@ -148,6 +166,37 @@ def _decode(data: bytes) -> Image.Image:
         raise DataError(f"is damaged, or is none of {', '.join(_FORMATS)}") from None
     except Exception as error:  # Pillow's decoders raise many types
         raise DataError(f"is damaged ({error})") from None
+
+
+def _upright(data: bytes) -> Image.Image:
+    image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    image.load()
+    try:
+        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # viewers, too, show such an image as it is stored
+        turn = None
+    return image if turn is None else image.transpose(turn)
+
+
+def _without_metadata(data: bytes) -> bytes:
+    """A PNG or JPEG without the comments and profiles, which Pillow refuses if they are large or broken."""
+    if data.startswith(b"\x89PNG"):
+        kept, at = [data[:8]], 8
+        while chunk := data[at : at + 12 + int.from_bytes(data[at : at + 4])]:
+            kind, at = chunk[4:8], at + len(chunk)
+            turns = kind == b"eXIf" and zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
+            if not (kind.isalpha() and kind[:1].islower()) or kind == b"tRNS" or turns:
+                kept.append(chunk)
+        return b"".join(kept)
+    kept, at = [data[:2]], 2
+    while data.startswith(b"\xff\xd8") and b"\xff\xe0" <= data[at : at + 2] <= b"\xff\xef":
+        segment = data[at : at + 2 + int.from_bytes(data[at + 2 : at + 4])]
+        if segment[4:].startswith((b"Exif", b"Adobe")):  # the orientation, and the colour transform
+            kept.append(segment)
+        at += len(segment)
+    return b"".join(kept) + data[at:]
 
 
 def _opaque(pixels: np.ndarray) -> np.ndarray:

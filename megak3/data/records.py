@@ -1,13 +1,12 @@
-"""Reads the files that people have: text, JSONL, JSON and Parquet, all but the last also compressed."""
+"""Reads the files that people have: text, JSONL, JSON, CSV and Parquet, all but the last also compressed."""
 
 import io
 import json
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from dataclasses import field as attribute
-from fnmatch import fnmatch
 from itertools import accumulate, chain, count
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple, TextIO
@@ -19,6 +18,18 @@ from megak3.data.agreement import warn
 from megak3.data.chat import Markup, Segment
 from megak3.data.chat_format import ChatFormat, chat_format
 from megak3.data.conversation import HISTORY, RecordReader
+from megak3.data.formats import (
+    Damaged,
+    Format,
+    LineRange,
+    Misread,
+    csv_rows,
+    detect,
+    is_damage,
+    parquet_rows,
+    row_groups,
+)
+from megak3.data.inputs import find_files as find_files
 from megak3.data.pairs import read_pair
 from megak3.data.pictures import IMAGE_MARK, MAX_PATCHES, Picture, picture_of, read_pictures
 from megak3.data.tokenizer import Tokenizer
@@ -26,14 +37,9 @@ from megak3.errors import DataError
 
 MAX_RECORD = 32_000_000  # characters in a JSONL line or a Parquet value, which is tokenised whole
 PIECE = 1_000_000  # characters of a text file that are tokenised at a time
-_MOST_NOTES = 100
+MOST_NOTES = 100
 _BETWEEN = re.compile(r"[\s,\[\]\ufeff]*")  # the objects of a JSON file
 
-_CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
-_FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "parquet"}
-_GENERATED = (".bin", ".idx", ".images", ".mask", ".checksums", ".tokenizer", "__pycache__")
-
-Format = Literal["auto", "text", "jsonl", "parquet"]
 TextUnit = Literal["file", "paragraph", "line"]
 
 
@@ -45,21 +51,6 @@ class Passage(NamedTuple):
     """Each with the number of characters before it."""
     conversations: Sequence[Sequence[Segment]] = ()
     """One, or a chosen and a rejected one. Then `text` and `pictures` only tell the size."""
-
-
-def find_files(paths: Sequence[Path], pattern: str) -> list[Path]:
-    """The files given, and those in the folders given whose names match, in a fixed order."""
-    files = []
-    for path in paths:
-        if path.is_dir():
-            if not (found := sorted(_walk(path, pattern))):
-                raise DataError(f"the folder {path} holds no file that matches --glob {pattern!r}")
-            files += found
-        elif path.is_file():
-            files.append(path)
-        else:
-            raise DataError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}")
-    return files
 
 
 def read_objects(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -78,29 +69,16 @@ def read_objects(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         raise DataError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _walk(root: Path, pattern: str) -> Iterator[Path]:
-    """Leaves out what is hidden or generated, such as the output of an earlier `prepare`."""
-
-    def fail(error: OSError) -> None:
-        raise DataError(f"cannot list {error.filename}: {error.strerror}")
-
-    for folder, folders, names in os.walk(root, onerror=fail, followlinks=True):
-        folders[:] = [name for name in folders if name[0] != "." and not name.endswith(_GENERATED)]
-        for name in names:
-            if name[0] != "." and not name.endswith(_GENERATED) and fnmatch(name, pattern):
-                yield Path(folder, name)
-
-
 @dataclass(frozen=True)
 class Reader:
     field: str
-    """The JSONL key or Parquet column that holds the text."""
+    """The key or column that holds the text."""
     unit: TextUnit
     """What counts as a document in a text file."""
     format: Format = "auto"
-    """`auto` goes by each file's name."""
+    """`auto` goes by each file's name, or else by its first bytes."""
     on_bad: Callable[[DataError], None] | None = None
-    """Is told of each bad JSONL or Parquet record, which is then skipped. None: the error is raised."""
+    """Is told of each bad record, or rest of a damaged file, which is then skipped. None: it is raised."""
     image_field: str | None = "images"
     """The key or column that lists a record's images and clips, where it has any."""
     max_patches: int = MAX_PATCHES
@@ -112,55 +90,102 @@ class Reader:
     """The keys of records and messages to leave out."""
     form: ChatFormat | None = None
     said: set[str] = attribute(default_factory=set)
+    on_note: Callable[[str, str], None] | None = None
+    """Is given each warning's place and text, where the default is to log them."""
 
     def using(self, tokenizer: Tokenizer) -> "Reader":
         """Conversations are rendered as they are read, so that an error can name its line."""
         return replace(self, form=chat_format(tokenizer) if self.chat or self.pairs else None)
 
-    def pieces(self, path: Path, file: BinaryIO) -> Iterator[Passage]:
-        """The documents of `file`, which is `path` opened."""
-        suffix = path.suffix.lower()
-        inner = Path(path.stem).suffix.lower() if suffix in _CODECS else suffix
-        form = _FORMATS.get(inner, "text") if self.format == "auto" else self.format
-        try:
+    def format_of(self, path: Path, file: BinaryIO) -> tuple[Format, str | None]:
+        """The format that it is read in, and its compression."""
+        form, codec = detect(path, file, self.format, self.field)
+        return "jsonl" if form == "text" and (self.chat or self.pairs) else form, codec
+
+    def cuts(self, path: Path, file: BinaryIO, step: int) -> list[int]:
+        """Where its parts of about `step` bytes begin. Only plain JSONL and Parquet have more than one."""
+        size = path.stat().st_size
+        with suppress(OSError, pa.ArrowException):  # reading it will say what is wrong
+            form, codec = self.format_of(path, file)
             if form == "parquet":
-                columns = () if self.form else (self.field, self.image_field)
-                yield from self._documents(path, "row", _parquet_rows(path, file, columns, self.ignore))
-                return
-            stream = pa.CompressedInputStream(file, _CODECS[suffix]) if suffix in _CODECS else file
-            # Bytes that are not UTF-8 are let through here, so that they can be reported with their line.
-            with io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape") as text:
-                if form == "jsonl" or self.form:
-                    yield from self._documents(path, *_json_records(path, text))
-                else:
-                    yield from _text_pieces(_text_lines(path, text), self.unit)
+                places = [place for _, place in row_groups(pq.ParquetFile(file), size)]
+                return sorted({0, *{place // step: place for place in reversed(places)}.values()})
+            if form == "jsonl" and not codec:
+                with _decoded(file) as text:
+                    return list(range(0, size, step)) if _json_records(path, text)[0] == "line" else [0]
+        return [0]
+
+    def pieces(self, path: Path, file: BinaryIO, part: range | None = None) -> Iterator[Passage]:
+        """The documents of `file`, which is `path` opened.
+
+        `part` runs from one of its `cuts` to the next. Lines are then counted from the part's first.
+        """
+        closed, advice = True, ""
+        try:
+            for piece in self._pieces(path, file, part):
+                closed = piece.closes
+                yield piece
+            return
         except (OSError, UnicodeError, pa.ArrowException) as error:
-            raise DataError(f"{path} is damaged, cut short or in another format: {error}") from error
+            if not is_damage(error):
+                raise DataError(f"cannot read {path}: {error}; repeat the command once it can be") from error
+            problem = f"{path} is damaged, cut short or in another format: {error}"
+            advice = "; --skip-bad keeps what can be read of it"
+        except DataError as error:
+            if self.on_bad is None or isinstance(error, Misread):
+                raise
+            problem = str(error)
+        if self.on_bad is None:
+            raise DataError(problem + advice)
+        self.on_bad(Damaged(f"the end of a file, with the document in which it breaks: {problem}"))
+        if not closed:
+            yield Passage("\n", closes=True)
+
+    def _pieces(self, path: Path, file: BinaryIO, part: range | None) -> Iterator[Passage]:
+        form, codec = self.format_of(path, file)
+        if form == "parquet":
+            columns = () if self.form else (self.field, self.image_field)
+            yield from self._documents(path, "row", parquet_rows(path, file, columns, self.ignore, part))
+            return
+        stream = pa.CompressedInputStream(file, codec) if codec else file
+        with _decoded(stream if part is None else LineRange(file, part), not (part and part.start)) as text:
+            if part is not None:
+                lines = iter(lambda: text.readline(MAX_RECORD + 1), "")
+                yield from self._documents(path, "line", _jsonl_lines(lines))
+            elif form == "jsonl":
+                yield from self._documents(path, *_json_records(path, text))
+            elif form == "csv":
+                rows = csv_rows(path, text, None if self.form else self.field, MAX_RECORD)
+                yield from self._documents(path, "line", rows)
+            else:
+                yield from _text_pieces(_text_lines(path, text), self.unit)
 
     def _documents(
-        self, path: Path, unit: str, records: Iterable[tuple[int, str | dict[str, Any]]]
+        self, path: Path, unit: str, records: Iterable[tuple[int, str | dict[str, Any] | DataError]]
     ) -> Iterator[Passage]:
-        place = f"{path}, {unit}"
+        place, folder = f"{path}, {unit}", path.parent
         for number, record in records:
             notes: list[str] = []
             try:
+                if isinstance(record, DataError):
+                    raise record
                 parsed = _parse(record) if isinstance(record, str) else record
-                piece = self._document(parsed, path.parent, notes)
+                piece = self._document(parsed, folder, notes)
             except DataError as problem:
                 if self.on_bad is None:
                     raise DataError(f"{place} {number}: {problem}; --skip-bad skips such records") from None
-                self.on_bad(DataError(f"{place} {number}: {problem}"))
+                self.on_bad(type(problem)(f"{place} {number}: {problem}"))
             else:
                 for note in notes:
-                    self._say(f"{place} {number}", note)
+                    (self.on_note or self.say)(f"{place} {number}", note)
                 yield piece
 
-    def _say(self, place: str, note: str) -> None:
+    def say(self, place: str, note: str) -> None:
         """At its first record only."""
-        if note not in self.said and len(self.said) < _MOST_NOTES:
+        if note not in self.said and len(self.said) < MOST_NOTES:
             self.said.add(note)
             warn(f"{place}: {note}".encode(errors="backslashreplace").decode())
-            if len(self.said) == _MOST_NOTES:
+            if len(self.said) == MOST_NOTES:
                 warn("further warnings are not shown; pass --ignore for the keys above to see them")
 
     def _document(self, record: dict[str, Any], folder: Path, notes: list[str]) -> Passage:
@@ -185,6 +210,7 @@ class Reader:
                 f"there is no field {self.field!r}; choose one of {list(record)[:12]} with --field"
                 + (", or read conversations with --chat" if {*HISTORY, "instruction"} & {*record} else "")
                 + (", or read preferences with --pairs" if "chosen" in record else "")
+                + ", or read the file whole with --format text"
             )
         text = record[self.field]
         if not isinstance(text, str):
@@ -294,6 +320,11 @@ def _parse(line: str) -> dict[str, Any]:
     return record
 
 
+def _decoded(stream: Any, from_start: bool = True) -> TextIO:
+    """Bytes that are not UTF-8 are let through here, so that they can be reported with their line."""
+    return io.TextIOWrapper(stream, "utf-8-sig" if from_start else "utf-8", "surrogateescape")
+
+
 def _json_records(path: Path, text: TextIO) -> tuple[str, Iterator[tuple[int, str]]]:
     """Whatever the file's name, it holds an object on each line, an array of objects, or indented ones."""
     parts = iter(lambda: text.readline(MAX_RECORD + 1), "")
@@ -339,32 +370,6 @@ def _jsonl_lines(parts: Iterator[str]) -> Iterator[tuple[int, str]]:
             yield number, line
         while line and not line.endswith("\n"):  # the rest of a line that was too long
             line = next(parts, "")
-
-
-def _parquet_rows(
-    path: Path, file: BinaryIO, wanted: Sequence[str | None], ignore: Sequence[str]
-) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The `wanted` columns, of which the first must be there; or else all."""
-    table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-    names = table.schema_arrow.names
-    if wanted and wanted[0] not in names:
-        raise DataError(
-            f"{path} has no column {wanted[0]!r}; choose one of {names[:12]} with --field, "
-            "or read conversations with --chat or --pairs"
-        )
-    columns = [name for name in names if (name in wanted if wanted else name not in ignore)]
-    batches = table.iter_batches(batch_size=64, columns=columns, use_threads=False)
-    rows = (row for batch in batches for row in batch.to_pylist())
-    return enumerate(rows if wanted else map(_without_nulls, rows), 1)
-
-
-def _without_nulls(value: Any) -> Any:
-    """A struct has the fields of all its column's rows, and null in those that its own row lacks."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(x) for key, x in value.items() if x is not None}
-    if isinstance(value, list) and value and all(isinstance(x, tuple) for x in value):  # a map
-        return _without_nulls(dict(value))
-    return [_without_nulls(x) for x in value] if isinstance(value, list) else value
 
 
 def _text_lines(path: Path, text: TextIO) -> Iterator[str]:
