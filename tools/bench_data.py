@@ -1,4 +1,4 @@
-"""Measure `prepare` at two input sizes, and opening and reading a corpus of many documents. Linux only."""
+"""Measure `prepare` by input size and workers, and opening and reading a large corpus. Linux only."""
 
 import contextlib
 import io
@@ -10,9 +10,9 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from itertools import cycle
+from itertools import cycle, product
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import tyro
@@ -36,26 +36,34 @@ def cpu_seconds() -> float:
     return time.process_time() + workers.ru_utime + workers.ru_stime
 
 
-def write_text(path: Path, megabytes: int) -> None:
-    """The standard library's source over and over, as plain text or as records of 4,000 characters."""
+def write_text(path: Path, megabytes: float) -> None:
+    """The standard library's source over and over: plain, as records of 4,000 characters, or as chats."""
     tokens = Corpus(builtin_corpus("train")).tokens
     text = tokens[tokens < 256].astype(np.uint8).tobytes().decode(errors="ignore")
     with path.open("wb") as file:
-        for start in cycle(range(0, len(text), 4000)):
-            part = text[start : start + 4000]
-            file.write((part if path.suffix == ".txt" else json.dumps({"text": part}) + "\n").encode())
+        for number, start in enumerate(cycle(range(0, len(text) - 4000, 4000))):
+            part = f"# {number}\n{text[start : start + 4000]}"
+            record: dict[str, Any] = {"text": part}
+            if path.stem == "chat":
+                turns = enumerate(("user", "assistant") * 2)
+                record = {"messages": [{"role": x, "content": part[250 * n :][:250]} for n, x in turns]}
+            file.write((part if path.suffix == ".txt" else json.dumps(record) + "\n").encode())
             if file.tell() >= megabytes * 1e6:
                 return
 
 
 def time_prepare(path: Path, tokenizer: str, workers: int) -> str:
-    wall, cpu = time.perf_counter(), cpu_seconds()
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        prepare([path], tokenizer=tokenizer, out=path.with_name("out"), workers=workers)
-    wall, cpu, size = time.perf_counter() - wall, cpu_seconds() - cpu, path.stat().st_size / 1e6
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        wall, cpu = time.perf_counter(), cpu_seconds()
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            prepare(
+                [path], tokenizer=tokenizer, out=Path(folder, "c"), workers=workers, chat=path.stem == "chat"
+            )
+        wall, cpu, size = time.perf_counter() - wall, cpu_seconds() - cpu, path.stat().st_size / 1e6
+    peak = max(memory_mb("VmHWM"), resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6)
     return (
-        f"| {tokenizer} | {size:.0f} MB {path.suffix} | {wall:.1f} | {cpu:.1f} "
-        f"| {size / wall:.1f} | {size / cpu:.1f} | {memory_mb('VmHWM'):.0f} |"
+        f"| {tokenizer} | {size:.0f} MB {path.name} | {workers} | {wall:.1f} | {cpu:.1f} "
+        f"| {size / wall:.1f} | {peak:.0f} |"
     )
 
 
@@ -89,24 +97,26 @@ def time_open(prefix: Path, rows: int = 200, seq_len: int = 8192) -> str:
 def main(
     tokenizers: tuple[str, ...] = ("bytes",),
     megabytes: int = 20,
-    workers: int = 1,
+    workers: tuple[int, ...] = (1, 2),
+    inputs: tuple[Literal["text.jsonl", "chat.jsonl", "text.txt"], ...] = ("text.jsonl", "chat.jsonl"),
     documents: int = 100_000_000,
 ) -> None:
     """Measure the data path, with scratch files under TMPDIR.
 
     Args:
-        tokenizers: Each is timed on JSONL and on one text file.
-        megabytes: The smaller input; the larger is ten times that.
-        workers: Tokenising processes.
+        tokenizers: Each is timed on every input. Chats need K3's special tokens, or a chat template.
+        megabytes: The smaller input, or half of that for chats; the larger is ten times the smaller.
+        workers: The numbers of processes to try.
+        inputs: One file of each kind.
         documents: The size of the corpus to open, at 28 bytes of disk each. 0 leaves that part out.
     """
     with tempfile.TemporaryDirectory() as scratch:
-        print("| Tokenizer | Input | Seconds | CPU seconds | MB/s | MB per CPU second | Peak MB |")
-        for tokenizer in tokenizers:
-            for path in (Path(scratch, "text.jsonl"), Path(scratch, "text.txt")):
-                for size in (megabytes, 10 * megabytes):
-                    write_text(path, size)
-                    print(in_new_process(time_prepare, path, tokenizer, workers), flush=True)
+        print("| Tokenizer | Input | Workers | Seconds | CPU seconds | MB/s | Largest process, MB |")
+        for tokenizer, name, scale in product(tokenizers, inputs, (1, 10)):
+            path = Path(scratch, name)
+            write_text(path, scale * megabytes / (2 if path.stem == "chat" else 1))
+            for count in workers:
+                print(in_new_process(time_prepare, path, tokenizer, count), flush=True)
         if documents:
             write_documents(Path(scratch, "many"), documents)
             print(f"\n{documents:,} documents\n{in_new_process(time_open, Path(scratch, 'many'))}")

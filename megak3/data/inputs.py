@@ -142,9 +142,8 @@ def _curated(folder: Path, curating: bool) -> list[Input] | None:
     try:
         with marker.open("rb") as file:
             said = json.loads(file.read(1 << 28))
-        version, train = said["version"], said["train"]
-        if version == 1:
-            sides = ((False, train), (True, said.get("valid") or []))
+        if (version := said["version"]) == 1:
+            sides = ((False, said["train"]), (True, said.get("valid") or []))
             listed = [Input(folder / x, said["field"], valid) for valid, names in sides for x in names]
     except (OSError, ValueError, KeyError, TypeError) as error:
         if curating or (folder / "train").is_dir():

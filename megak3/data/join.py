@@ -17,14 +17,14 @@ from megak3.data import checksums
 from megak3.data.corpus import index_header, mask_header, token_dtype
 from megak3.data.files import BLOCK, block_checksums
 from megak3.data.images import ROW, images_header, placed_rows
-from megak3.data.shard_index import SIZES, Index, appending, read_runs
+from megak3.data.shard_index import SIZES, TABLES, Index, appending, read_runs
 
 _STARTS = np.dtype([*SIZES.descr, ("number", "<i8"), ("key", "S32")])
 
 
 class _Shard(NamedTuple):
     files: Path
-    index: Index
+    tables: Index
     before: np.void
     """The sizes of all the shards before it."""
 
@@ -139,10 +139,11 @@ class Join:
 
     def _elements(self, section: _Section, starts: np.ndarray, first: int, last: int) -> Iterator[bytes]:
         edges = starts[section.unit]
+        most = checksums.CHUNK // TABLES[section.unit].itemsize if section.unit in TABLES else last
         while first < last:
             at = bisect_right(edges, first) - 1
             files, index = self.places(int(starts["number"][at]), starts["key"][at].decode())
-            before, end = int(edges[at]), min(last, int(edges[at + 1]))
+            before, end = int(edges[at]), min(last, first + most, int(edges[at + 1]))
             yield section.read(_Shard(files, Index(index), starts[at]), first - before, end - before)
             first = end
 
@@ -152,21 +153,21 @@ def _size(section: bytes | _Section, total: np.void) -> int:
 
 
 def _gather(name: str, width: int, table: str, shard: _Shard, start: int, stop: int) -> bytes:
-    return shard.index.gather(f"{shard.files}.{name}", width, table, start, stop)
+    return shard.tables.gather(f"{shard.files}.{name}", width, table, start, stop)
 
 
 def _lengths(shard: _Shard, start: int, stop: int) -> bytes:
-    return shard.index.rows("sequences", start, stop)["length"].tobytes()
+    return shard.tables.rows("sequences", start, stop)["length"].tobytes()
 
 
 def _offsets(width: int, shard: _Shard, start: int, stop: int) -> bytes:
-    return ((shard.index.rows("sequences", start, stop)["start"] + shard.before["tokens"]) * width).tobytes()
+    return ((shard.tables.rows("sequences", start, stop)["start"] + shard.before["tokens"]) * width).tobytes()
 
 
 def _marks(shard: _Shard, start: int, stop: int) -> bytes:
-    return (shard.index.rows("documents", start, stop)["end"] + shard.before["sequences"]).tobytes()
+    return (shard.tables.rows("documents", start, stop)["end"] + shard.before["sequences"]).tobytes()
 
 
 def _frames(shard: _Shard, start: int, stop: int) -> bytes:
-    rows = shard.index.rows("frames", start, stop)
+    rows = shard.tables.rows("frames", start, stop)
     return placed_rows(rows, shard.before["tokens"], shard.before["frame_bytes"]).tobytes()

@@ -30,8 +30,8 @@ def require_replaceable(prefixes: Sequence[Path]) -> None:
             raise DataError(
                 f"{folder} would be replaced, but `prepare` did not write it; choose another --out"
             )
-        if folder := next((x for suffix in _FILES if (x := Path(f"{prefix}{suffix}")).is_dir()), None):
-            raise DataError(f"the folder {folder} has a name that `prepare` needs; choose another --out")
+        if taken := next((x for suffix in _FILES if (x := Path(f"{prefix}{suffix}")).is_dir()), None):
+            raise DataError(f"the folder {taken} has a name that `prepare` needs; choose another --out")
 
 
 def unchanged(stamps: Iterable[bytes]) -> bool:

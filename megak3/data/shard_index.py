@@ -95,7 +95,9 @@ class Index:
 
     def below(self, table: str, column: str, value: int) -> int:
         """How many rows have less than `value` there."""
-        return bisect_left(range(self.sizes[table]), value, key=lambda n: self.rows(table, n, n + 1)[column])
+        return bisect_left(
+            range(self.sizes[table]), value, key=lambda n: self.rows(table, n, n + 1)[column][0]
+        )
 
     def gather(self, path: str, width: int, table: str, start: int, stop: int) -> bytes:
         """Elements [start, stop) of what the sequences or the frames take from `path`."""
