@@ -23,9 +23,11 @@ from megak3.data.images import ImageWriter
 from megak3.data.parts import Part, cut, shard_size
 from megak3.data.prepare import encode_piece
 from megak3.data.records import Reader
+from megak3.data.shards import Executor
 from megak3.data.workspace import Workspace
 from megak3.errors import DataError
 from tests.test_prepare import as_bytes, documents, jsonl
+from tests.test_shards import slurm  # noqa: F401
 
 ROOT = Path(__file__).parent.parent
 
@@ -399,3 +401,9 @@ def test_a_file_that_cannot_be_divided_is_named(small, source, caplog):
     (source / "a.txt").write_text("line\n" * 30_000)
     assert Corpus(run(source)).documents == 1
     assert re.search(r"one worker reads .*a.txt", caplog.text)
+
+
+def test_slurm_workers_write_the_same_files(small, source, slurm):  # noqa: F811
+    (source / "a.jsonl").write_bytes(jsonl(numbered("a", 200)))
+    out = run(source, workers=1, executor=Executor("slurm", "cpu"))
+    assert files_of(out) == files_of(run(source, "local"))

@@ -38,7 +38,7 @@ def find_inputs(paths: Sequence[Path], pattern: str, on_bad: OnBad = None) -> li
         if path.is_dir():
             repeats = len(walk.repeats)
             inputs += (found := sorted(walk.folder(path), key=lambda x: x.path))
-            if not found and repeats == len(walk.repeats):
+            if not inputs or (not found and repeats == len(walk.repeats)):
                 raise DataError(f"the folder {path} holds no file that matches --glob {pattern!r}")
         elif not path.is_file():
             raise DataError(_why_no_file(path))

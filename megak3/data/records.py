@@ -20,7 +20,6 @@ from megak3.data.chat_format import ChatFormat, chat_format
 from megak3.data.conversation import HISTORY, RecordReader
 from megak3.data.formats import (
     Damaged,
-    Format,
     LineRange,
     Misread,
     csv_rows,
@@ -29,6 +28,7 @@ from megak3.data.formats import (
     parquet_rows,
     row_groups,
 )
+from megak3.data.formats import Format as Format
 from megak3.data.inputs import find_files as find_files
 from megak3.data.pairs import read_pair
 from megak3.data.pictures import IMAGE_MARK, MAX_PATCHES, Picture, picture_of, read_pictures
