@@ -25,7 +25,7 @@ from megak3.errors import ConfigError, DataError
 
 logger = logging.getLogger("megak3")
 
-_VERSION = 1  # of the work folder, and of the tokens that a record gives: raise it when either changes
+_VERSION = 1  # of the work folder
 _PROBED = 1000  # files
 _TRIFLE = 1 << 16  # bytes of input whose shard is not worth keeping after an error
 _FEW_SHARDS, _FEW_RANGES = 64, 16  # one process splits or joins these sooner than it could start others
@@ -133,7 +133,9 @@ def _settings(reader: Reader, tokenizer: Tokenizer) -> str:
     """All but the input that a shard depends on. One with no bad record is the same with --skip-bad."""
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer.save(scratch)
-        saved = {x.name: blake2b(x.read_bytes()).hexdigest() for x in sorted(Path(scratch).iterdir())}
+        # Our own code counts too, since another release may read a record in another way.
+        files = [*sorted(Path(scratch).iterdir()), *sorted(Path(__file__).parent.glob("*.py"))]
+        saved = {x.name: blake2b(x.read_bytes()).hexdigest() for x in files}
     flags = {key: x for key, x in vars(reader).items() if key not in ("on_bad", "on_note", "form", "said")}
     return digest([_VERSION, flags, saved, tokenizer.eos_id])
 
