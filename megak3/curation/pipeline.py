@@ -1,0 +1,184 @@
+"""Plans the shards, and runs the passes over them. The result depends on no worker and on no kill."""
+
+import gzip
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megak3.curation.classifier import downloaded
+from megak3.curation.contamination import LEAST_WORDS
+from megak3.curation.documents import file_state, read_documents
+from megak3.curation.folder import REMOVED, REPORT, SPLITS, VERSION, Folder
+from megak3.curation.matching import match
+from megak3.curation.output import write
+from megak3.curation.report import Summary, printable
+from megak3.curation.scan import ROW, Shard, Source, durable, json_line, judge_for, scan
+from megak3.curation.settings import Filters, Matching
+from megak3.data.records import Reader, find_files
+from megak3.data.shards import Executor, run_shards
+from megak3.errors import ConfigError, DataError
+
+SHARD_BYTES = 8_000_000
+_FILE_BYTES = 2000  # what opening a file costs
+
+
+def curate_corpus(
+    inputs: Sequence[Path],
+    out: Path,
+    *,
+    reader: Reader,
+    glob: str,
+    skip_bad: bool,
+    filters: Filters,
+    matching: Matching,
+    workers: int,
+    executor: Executor,
+    on_progress: Callable[[str, int, int], None],
+) -> dict[str, Any]:
+    """Returns the report's `table` and `warnings`, and the counts for `train` and `valid`."""
+    folder = Folder(out)
+    folder.refuse_foreign_files()
+    sources = _sources(inputs, glob, folder)
+    evals = replace(filters.evals, files=tuple(x.absolute() for x in find_files(filters.evals.files, "*")))
+    filters = replace(filters, evals=evals, classifier=downloaded(filters.classifier))
+    model = sorted(Path(filters.classifier.model).iterdir()) if filters.classifier.model else []
+    reading = [reader.field, reader.unit, reader.format, reader.image_field, skip_bad]
+    key = _digest(VERSION, reading, asdict(filters), [file_state(x) for x in (*evals.files, *model)])
+    judge = judge_for(filters, key)
+    shards = [Shard(group, folder.scans / _digest(key, n, group)) for n, group in _groups(sources)]
+    scans = [shard.folder for shard in shards]
+    if not skip_bad:  # a wrong field shows now, and not once for each shard
+        next(read_documents(sources[0].path, sources[0].name, reader, {}), None)
+
+    tried = [f"{step} {name}" for step, name, _ in judge.rules]
+    tried += ["decontamination eval-item"] * bool(judge.evals) + ["classifier low-score"] * bool(judge.scorer)
+    tried += ["deduplication exact-copy"] + ["deduplication near-copy"] * (matching.dedup == "near")
+    warnings = []
+    if judge.evals and judge.evals.too_short:
+        warnings.append(
+            f"{judge.evals.too_short:,} evaluation item(s) have fewer than {LEAST_WORDS} words, "
+            "and remove only a document that says nothing else"
+        )
+    settings = json.loads(json.dumps(asdict(filters) | asdict(matching), default=str))
+    passes = [
+        ("Filtering", partial(scan, shards, reader, skip_bad, filters, key), len(shards)),
+        ("Comparing", partial(_compare, scans, folder.run, matching), 1),
+        ("Writing", partial(write, scans, folder.run), len(shards)),
+        ("Reporting", partial(_report, len(shards), folder.run, settings, tried, warnings), 1),
+        ("Publishing", partial(_publish, folder, scans, settings), 1),
+    ]
+    try:
+        with folder.joined(_digest(scans, asdict(matching)), scans):
+            for name, work, count in passes:
+                run_shards(
+                    work,
+                    count,
+                    folder.run / name.lower(),
+                    workers=workers,
+                    executor=executor if name in ("Filtering", "Comparing", "Writing") else Executor(),
+                    on_progress=partial(on_progress, name, count),
+                )
+            outcome = json.loads((folder.run / "outcome.json").read_bytes())
+    except OSError as error:
+        raise DataError(f"cannot write {out}: {error}; finished shards are kept for the next try") from error
+    if not outcome["train"]:
+        report = folder.run / REPORT if folder.marker() else out / REPORT
+        raise DataError(
+            f"no document is left: {'; '.join(outcome['why']) or 'the input holds none'}. See {report}"
+        )
+    return outcome
+
+
+def _digest(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, default=str).encode()).hexdigest()[:32]
+
+
+def _sources(inputs: Sequence[Path], glob: str, folder: Folder) -> list[Source]:
+    """An output that lies inside an input folder is not read again."""
+    ours = {folder.path / name for name in folder.ours()}
+    for path in inputs:
+        if path.resolve() in {folder.path, *ours, *(folder.path / split for split in SPLITS)}:
+            raise ConfigError(f"--out {folder.name} would replace the input {path}; choose another --out")
+    paths = [path for path in find_files(inputs, glob) if path.resolve() not in ours]
+    if not paths:
+        raise DataError(f"the input holds nothing but the output in {folder.name}")
+    return [Source(str(path), path.absolute(), file_state(path)) for path in paths]
+
+
+def _groups(sources: Sequence[Source]) -> list[tuple[int, list[Source]]]:
+    """Each file decides by itself whether it ends a shard, so mending one leaves the other shards alone.
+
+    The number tells apart shards of the same files.
+    """
+    groups: list[list[Source]] = [[]]
+    for source in sources:
+        groups[-1].append(source)
+        size = source.state[0] if source.state else 0
+        if int(_digest(source.path.name, size), 16) % SHARD_BYTES < size + _FILE_BYTES:
+            groups.append([])
+    seen: dict[str, int] = {}
+    numbered = []
+    for group in filter(None, groups):
+        seen[group[0].name] = seen.get(group[0].name, -1) + 1
+        numbered.append((seen[group[0].name], group))
+    return numbered
+
+
+def _compare(scans: Sequence[Path], run: Path, matching: Matching, _: int) -> None:
+    starts = np.cumsum([0] + [(x / "rows").stat().st_size // ROW.itemsize for x in scans])
+    for name, array in (("starts", starts), ("fates", match(scans, matching))):
+        with durable(run / f"{name}.npy") as file:
+            np.save(file, array)
+
+
+def _report(
+    count: int, run: Path, settings: dict[str, Any], tried: Sequence[str], warnings: list[str], _: int
+) -> None:
+    summary = Summary()
+    for index in range(count):
+        summary.merge(json.loads((run / f"summary-{index}.json").read_bytes()))
+    table, why = summary.table(tried), summary.heavy_steps()
+    warnings = [*why, *warnings, *summary.remarks(settings["valid_fraction"])]
+    train, valid = (summary.kept[split] for split in SPLITS)
+    lines = [
+        f"Of {summary.read:,} document(s), {train:,} are kept for training and {valid:,} for validation."
+    ]
+    lines += [f"Warning: {warning}" for warning in warnings]
+    lines += [
+        "",
+        *table,
+        "",
+        f"A document counts for the first rule that removed it. {REMOVED} lists them all.",
+    ]
+    lines += [*summary.details(), "", f"Settings: {json.dumps(settings)}"]
+    with durable(run / REPORT) as file:
+        file.write("".join(printable(line) + "\n" for line in lines).encode())
+    with durable(run / REMOVED) as file:
+        file.write(gzip.compress(b"", mtime=0))
+        for path in sorted((run / "removed").glob("*")):
+            with path.open("rb") as part:
+                shutil.copyfileobj(part, file)
+    names = {x: sorted(f"{x}/{path.name}" for path in (run / x).glob("*")) for x in SPLITS}
+    outcome = {"table": table, "warnings": warnings, "why": why, "train": train, "valid": valid}
+    with durable(run / "outcome.json") as file:
+        file.write(json_line(outcome | {"files": names}))
+
+
+def _publish(folder: Folder, scans: Sequence[Path], settings: dict[str, Any], _: int) -> None:
+    """A run that leaves nothing does not replace an earlier result."""
+    files = json.loads((folder.run / "outcome.json").read_bytes())["files"]
+    if files["train"]:
+        marker = {"field": "text", **files, "settings": settings}
+        folder.publish([*files["train"], *files["valid"], REMOVED, REPORT], marker)
+        for name in set(os.listdir(folder.scans)) - {x.name for x in scans}:
+            folder.discard(folder.scans / name)
+    elif not folder.marker():
+        folder.publish([REMOVED, REPORT], None)
