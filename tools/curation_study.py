@@ -61,7 +61,8 @@ def kind_of(character: str) -> str:
 def shingles(text: str) -> set[tuple[str, ...]]:
     text, words = unicodedata.normalize("NFKC", text).casefold(), []
     for kind, run in groupby(text, {x: kind_of(x) for x in set(text)}.get):
-        words += list(run) if kind == "alone" else ["".join(run)] if kind else []
+        word = "".join(run)
+        words += list(word) if kind == "alone" else [word] if kind else []
     return {tuple(words[at : at + 5]) for at in range(max(1, len(words) - 4))}
 
 

@@ -67,7 +67,9 @@ def _web_filters(unspaced: bool) -> dict[str, BaseFilter]:
 
 
 def _web(name: str, text: Text) -> str | None:
-    verdict = _web_filters(text.unspaced)[name].filter(Document(text.raw.replace("\r\n", "\n"), ""))
+    verdict = _web_filters(text.unspaced_share > 0.02)[name].filter(
+        Document(text.raw.replace("\r\n", "\n"), "")
+    )
     return verdict[1] if isinstance(verdict, tuple) else None
 
 

@@ -22,6 +22,9 @@ _STAMP = re.compile(r"\d\d:\d\d:\d\d|\b(?:TRACE|DEBUG|INFO|WARN|WARNING|ERROR|FA
 _VARIABLE = re.compile(r"\b\w*?\d\w*")
 _CUT_NOTICE = re.compile(r"(?i)[\[(<][^\[(<\n]{0,30}\btruncated\b[^\n]{0,30}[\])>]\.*$|\ufffd$")
 _FENCE = re.compile(r"^ {0,3}```[^`\n]*$", re.MULTILINE)
+_LAST_QUOTES = re.compile(r'\b((?:def|class) \w+)[^\n]{0,200}:\r?\n *r?"""(?!(?s:.*?)""")')
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_NOT_PROSE = re.compile(r"[\s\[*•#-]|\w+\s\d+[.:]")
 _SENTENCE_END = re.compile(r"[.!?](?=\s)|[。！？।؟]")
 _FINISHED = re.compile(r"[.!?:…。！？：।؟][\"'”’»)\]」』）]*$")
 
@@ -80,9 +83,9 @@ def log(text: Text) -> str | None:
 
 
 def truncated(text: Text) -> str | None:
-    if len(raw := text.raw.strip()) < LONG:
+    if len(raw := _COLOUR.sub("", text.raw).strip()) < LONG:
         return None
-    if sign := _left_open(raw) or _stops_in_a_sentence(text):
+    if sign := _left_open(raw) or _stops_in_a_sentence(raw, text):
         return f"{sign}; it ends {raw[-50:]!r}"
     return None
 
@@ -103,26 +106,29 @@ def _left_open(raw: str) -> str | None:
         except (ValueError, RecursionError):
             if raw.count("{") + raw.count("[") > raw.count("}") + raw.count("]"):
                 return "its JSON is not closed"
+    if raw.count('"""') % 2 and '"""' not in raw[-10:] and (last := _LAST_QUOTES.search(raw)):
+        return f"the docstring after {last[1]!r} is not closed"
     for opening, closing in ("()", "[]", "{}"):
         late = raw.rfind(opening) > max(raw.rfind(closing), len(raw) - 200)
-        if late and raw.count(opening) > raw.count(closing) and not _FINISHED.search(raw[-9:]):
+        if late and 0 < raw.count(opening) - raw.count(closing) < 6 and not _FINISHED.search(raw[-9:]):
             return f"its last {opening} is not closed"
     return None
 
 
-def _stops_in_a_sentence(text: Text) -> str | None:
-    """Only in prose that finishes its other paragraphs. A short last one may be a signature or a link."""
-    raw = text.raw.strip()
+def _stops_in_a_sentence(raw: str, text: Text) -> str | None:
+    """Only in prose that finishes its other paragraphs. Names, links, lists and captions need no stop."""
     if not (raw[-1].isalpha() or raw[-1] in ",，、") or re.search(r"[/@]\S*$", raw[-80:]):
         return None
     *others, last = re.split(r"\n\s*\n", raw) if re.search(r"\n\s*\n", raw) else text.lines
     width = 20 if text.unspaced else 80
-    if len(last) < width or last[0].isspace() or len(_SENTENCE_END.findall(raw)) < len(raw) / 400:
+    if _NOT_PROSE.match(last) or (last.split()[-1][0].isupper() and not text.unspaced):
+        return None
+    if len(last) < width or len(_SENTENCE_END.findall(raw)) < len(raw) / 400:
         return None
     if len(last.rpartition("\n")[2]) < width and re.search(r"[.!?。]\s*\n[^\n]*$|\n\s*[-*•]", last):
         return None
     finished = [bool(_FINISHED.search(other.rstrip()[-9:])) for other in others if len(other) >= width]
-    return "it stops inside a sentence" if sum(finished) >= 0.9 * len(finished) else None
+    return "it stops inside a sentence" if sum(finished) >= 0.8 * len(finished) else None
 
 
 STRUCTURE: dict[str, Rule] = {rule.__name__: rule for rule in (binary, blob, loop, log, truncated)}

@@ -41,8 +41,12 @@ class Text:
         return sum(map(str.isalpha, self.raw)) / max(1, sum(map(len, self.raw.split())))
 
     @cached_property
+    def unspaced_share(self) -> float:
+        return 0.0 if self.raw.isascii() else _UNSPACED.subn("", self.raw)[1] / len(self.raw)
+
+    @property
     def unspaced(self) -> bool:
-        return not self.raw.isascii() and _UNSPACED.subn("", self.raw)[1] > 0.2 * len(self.raw)
+        return self.unspaced_share > 0.2
 
     @cached_property
     def _folded(self) -> str:
