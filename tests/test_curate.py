@@ -19,7 +19,7 @@ pytest.importorskip("datatrove", reason="needs the curate extra")
 from megak3.cli import main
 from megak3.cli.curate import curate
 from megak3.cli.prepare import prepare
-from megak3.curation import matching, pipeline, scan
+from megak3.curation import matching, plan, scan
 from megak3.curation.settings import Evals
 from megak3.data import Corpus
 from megak3.errors import ConfigError, DataError
@@ -28,7 +28,7 @@ from tests.curation import chinese, photo, prose, write_jsonl
 
 @pytest.fixture(autouse=True)
 def a_shard_for_each_file(monkeypatch, tmp_path):
-    monkeypatch.setattr(pipeline, "SHARD_BYTES", 1)
+    monkeypatch.setattr(plan, "_FILE_BYTES", plan.SHARD_BYTES)
     monkeypatch.chdir(tmp_path)
 
 
@@ -136,7 +136,7 @@ def test_a_shared_template_is_reported_and_hides_no_copy(monkeypatch, capsys):
 def test_workers_change_no_byte():
     spread([*families(0, 40), "?!"], files=4)
     run(valid_fraction=0.2)
-    run(valid_fraction=0.2, out="other", workers=3)
+    run(valid_fraction=0.2, out="other", workers=2)
     assert contents("out") == contents("other")
 
 
@@ -175,7 +175,7 @@ def test_a_stop_at_any_write_changes_no_byte(monkeypatch):
 
 def test_only_what_changed_is_read_again(monkeypatch):
     read_files, original = [], scan.read_documents
-    monkeypatch.setattr(scan, "read_documents", lambda *x: read_files.append(x[1]) or original(*x))
+    monkeypatch.setattr(scan, "read_documents", lambda *x: read_files.append(str(x[0].path)) or original(*x))
 
     def files_read(**flags):
         read_files.clear()
@@ -223,7 +223,7 @@ def test_formats_places_and_prepare():
     for place in ("a.txt.gz, line 8", "kept: in/a.txt.gz, line 6", "b.parquet, row 2", "b.parquet, row 3"):
         assert place in report
     assert "c.jsonl, line 3: it is not JSON" in report and "c.jsonl, line 4" in report
-    prepare([Path("out/train")], tokenizer="bytes", out=Path("tokens"))
+    prepare([Path("out")], tokenizer="bytes", out=Path("tokens"))
     assert len(Corpus("tokens")) == sum(len(text) + 1 for text in texts(kept("train")))
 
 
@@ -254,7 +254,7 @@ def test_images_and_clips(capsys):
         assert (1 in train) == (3 in train)
     assert ids() == [0, 1, 3, 4, 6, None]
     assert "1 kept record(s) only have images that came before" in capsys.readouterr().err
-    prepare([Path(shutil.copytree("out", "moved/away"), "train")], tokenizer="bytes", out=Path("tokens"))
+    prepare([Path(shutil.copytree("out", "moved/away"))], tokenizer="bytes", out=Path("tokens"))
     assert Corpus("tokens").images.frames == 9
     photo(9).save("in/0.jpg")
     assert 2 in ids()
@@ -295,13 +295,37 @@ def test_other_files_are_not_overwritten(name):
 
 def test_the_output_is_no_input():
     spread(["One.", "Two.", "Three."])
+    for out in ("in", "in/clean"):
+        with pytest.raises(ConfigError, match="is within the input"):
+            run(out=out)
+    assert run() == run("out", out="again")
     with pytest.raises(ConfigError, match="would replace the input"):
-        run(out="in")
-    assert run(out="in/clean") == run(out="in/clean", similarity=0.9) and not read(
-        "in/clean/removed.jsonl.gz"
-    )
-    with pytest.raises(ConfigError, match="would replace the input"):
-        run("in/clean/train", out="in/clean")
+        run("out/train")
+
+
+@pytest.mark.parametrize("name", ["big.jsonl", "big.parquet"])
+def test_a_large_file_is_shared_among_shards(name, monkeypatch):
+    documents = [*families(0, 30), None]
+    write_jsonl(Path("big.jsonl"), [{"text": x} for x in documents])
+    pq.write_table(pa.table({"text": documents}), "big.parquet", row_group_size=7)
+    whole = run(name, out="whole", skip_bad=True)
+    monkeypatch.setattr(plan, "SHARD_BYTES", 3000)
+    assert run(name, skip_bad=True) == whole and len(os.listdir("out/train")) > 2
+    assert read("out/removed.jsonl.gz") == read("whole/removed.jsonl.gz")
+    with pytest.raises(DataError, match=r"(line|row) 31: field 'text' must be a string"):
+        run(name)
+
+
+def test_a_damaged_file_is_skipped_only_on_request(capsys):
+    data = gzip.compress("\n\n".join(prose(n) for n in range(100)).encode())
+    Path("cut.gz").write_bytes(data[:-9000])
+    with pytest.raises(DataError, match=r"cut\.gz is damaged"):
+        run("cut.gz", document="paragraph")
+    found = run("cut.gz", document="paragraph", skip_bad=True)
+    assert found == [
+        {"text": prose(n) + "\n", "source": f"cut.gz, line {2 * n + 1}"} for n in range(len(found))
+    ]
+    assert len(found) > 40 and "1 damaged part(s)" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -151,6 +151,9 @@ def test_a_picture_matches_its_copies_and_no_other():
 
     images = [photo(n) for n in range(8)] + [square("red", 78), square("blue", 78), square("red", 20)]
     images += [Image.new("RGB", (256, 256), colour) for colour in ("black", "white")]
+    for question in ("What is 13 times 3?", "What is 18 times 3?"):
+        images.append(Image.new("RGB", (256, 256), "white"))
+        ImageDraw.Draw(images[-1]).text((20, 80), question, "black", font_size=20)
     hashes = np.concatenate([hash_of(image) for image in images])
     for number, image in enumerate(images):
         copy = hash_of(image.resize((150, 150)), "JPEG", quality=60)

@@ -12,6 +12,7 @@ import tyro
 
 from megak3.cli.signals import unwinding_on_sigterm
 from megak3.curation.settings import Classifier, Evals, Filters, Matching, RuleSet
+from megak3.data.formats import Format
 from megak3.data.shards import Executor
 from megak3.errors import ConfigError
 
@@ -31,7 +32,7 @@ def curate(
     valid_similarity: float | None = None,
     evals: Evals = Evals(),  # noqa: B008
     classifier: Classifier = Classifier(),  # noqa: B008
-    format: Literal["auto", "text", "jsonl", "parquet"] = "auto",
+    format: Format = "auto",
     field: str = "text",
     image_field: str | None = "images",
     document: Literal["file", "paragraph", "line"] = "file",
@@ -52,13 +53,13 @@ def curate(
         repeated_images: What becomes of a record whose text is new, but whose images all came before.
         valid_fraction: The share of the kept documents that goes to OUT/valid.
         valid_similarity: Documents this similar stay on one side. Default: 0.5, or --similarity if less.
-        format: `auto` goes by the name: .jsonl, .ndjson and .json are JSON, and unknown endings are text.
-        field: The JSONL key or Parquet column that holds the text.
+        format: `auto` goes by the name, or else by the first bytes.
+        field: The key or column that holds the text.
         image_field: The key or column that lists image paths, and clips as lists of those. None ignores it.
         document: What counts as one document in a text file. Blank lines separate paragraphs.
         glob: In folders, read only the files whose names match, such as '*.jsonl.gz'.
-        skip_bad: Count and skip bad records, where the default is to stop.
-        workers: Processes, each with a shard of whole files at a time. Default: one per core.
+        skip_bad: Count and skip bad records and the ends of damaged files, where the default is to stop.
+        workers: Processes. They change no byte of the output. Default: one per core.
     """
     if not files:
         raise ConfigError("name at least one file or folder: megak3 curate FILES... --out DIR")

@@ -10,7 +10,7 @@ import numpy as np
 from megak3.curation.documents import Place, read_values
 from megak3.curation.settings import Evals, Removal
 from megak3.curation.words import Text, hashed, ngrams
-from megak3.data.records import find_files
+from megak3.data.inputs import find_files
 from megak3.errors import DataError
 
 LEAST_WORDS = 4  # a shorter item, such as "Paris", occurs in any number of innocent documents

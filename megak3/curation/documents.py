@@ -3,17 +3,22 @@
 import base64
 import io
 import json
-import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from megak3.data.records import MAX_RECORD, Passage, Reader, _parquet_rows
+from megak3.data.formats import line_start, parquet_rows
+from megak3.data.inputs import stamp
+from megak3.data.records import MAX_RECORD, Passage, Reader
 from megak3.errors import DataError
+
+_BLOCK = 1 << 22
 
 
 class Place(NamedTuple):
@@ -35,34 +40,40 @@ class Document(NamedTuple):
     """The record to write, with the text under `text` and the images under `images`."""
 
 
-def file_state(path: str | Path) -> list[int] | None:
-    """What changes when a file does. Unlike the modification time, the change time cannot be set back."""
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+class Source(NamedTuple):
+    """A file, or a part of a large one."""
+
+    path: Path
+    stamp: list[int]
+    field: str
+    part: range | None = None
 
 
 @dataclass(frozen=True)
 class _WholeReader(Reader):
     """Notes the record behind the passage that it has just given."""
 
+    part: range | None = None
+    images: dict[str, list[int]] = field(default_factory=dict)
+    """The stamp of each image file that a record has named."""
     last: dict[str, Any] = field(default_factory=dict)
-    images: dict[str, list[int] | None] = field(default_factory=dict)
-    """The state of each image file that a record has named."""
 
-    def _documents(
-        self, path: Path, unit: str, records: Iterable[tuple[int, str | dict[str, Any]]]
-    ) -> Iterator[Passage]:
-        def noted(records: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+    def _documents(self, path: Path, unit: str, records: Iterable[tuple[int, Any]]) -> Iterator[Passage]:
+        def noted(records: Iterable[tuple[int, Any]], before: int) -> Iterator[tuple[int, Any]]:
             for number, record in records:
-                self.last.update(unit=unit, number=number)
-                yield number, record
+                self.last.update(unit=unit, number=before + number)
+                yield before + number, record
 
         with path.open("rb") as file:
-            whole = _parquet_rows(path, file, (), ()) if unit == "row" else records
-            yield from super()._documents(path, unit, noted(whole))
+            before = 0
+            if unit == "row":
+                columns = [self.field] * bool(self.field) + pq.read_schema(file).names
+                records = parquet_rows(path, file, columns, (), self.part)
+            elif self.part:
+                end = line_start(file, self.part.start)
+                for at in range(file.seek(0), end, _BLOCK):
+                    before += file.read(min(_BLOCK, end - at)).count(b"\n")
+            yield from super()._documents(path, unit, noted(records, before))
 
     def _document(self, record: dict[str, Any], folder: Path, notes: list[str]) -> Passage:
         if not self.field:
@@ -91,8 +102,8 @@ class _WholeReader(Reader):
             return item | {key: self._anchored(item[key], folder)} if isinstance(item.get(key), str) else item
         if not isinstance(item, str) or item.startswith("data:"):
             return item
-        path = str(folder / item)
-        self.images[path] = file_state(path)
+        path = str(folder.absolute() / item)
+        self.images[path] = stamp(path)
         return path
 
 
@@ -105,12 +116,11 @@ def _line(record: dict[str, Any]) -> bytes:
     return line.encode(errors="backslashreplace")  # which is also JSON's spelling of a lone surrogate
 
 
-def read_documents(
-    path: Path, name: str, reader: Reader, images: dict[str, list[int] | None]
-) -> Iterator[Document]:
-    """`name` is what places call the file. `images` gets the state of the image files."""
-    whole = _WholeReader(**{x.name: getattr(reader, x.name) for x in fields(reader)}, images=images)
-    for place, text, passage in _passages(path, name, whole):
+def read_documents(source: Source, reader: Reader, images: dict[str, list[int]]) -> Iterator[Document]:
+    """`images` gets the stamps of the image files."""
+    flags = {x.name: getattr(reader, x.name) for x in fields(reader)} | {"field": source.field}
+    whole = _WholeReader(**flags, part=source.part, images=images)
+    for place, text, passage in _passages(source.path, whole):
         try:
             line = whole.last.get("line") or _line({"text": text, "source": str(place)})
         except DataError as problem:
@@ -126,35 +136,38 @@ def read_values(path: Path) -> Iterator[tuple[Place, dict[str, Any]]]:
     """Records with any fields. A line of a text file is one whose key is empty."""
     reader = _WholeReader("", "line")
     try:
-        for place, text, _ in _passages(path, str(path), reader):
+        for place, text, _ in _passages(path, reader):
             yield place, reader.last.get("record", {"": text})
     except DataError as error:
         raise DataError(f"in --evals.files: {error}".partition("; --skip-bad")[0]) from None
 
 
-def _passages(path: Path, name: str, reader: _WholeReader) -> Iterator[tuple[Place, str, Passage]]:
+def _passages(path: Path, reader: _WholeReader) -> Iterator[tuple[Place, str, Passage]]:
     """Whole documents, though one that is too long for a record is not held whole."""
-    try:
-        file = path.open("rb")
-    except OSError as error:
-        raise DataError(f"cannot read {name}: {error.strerror}") from None
-    with file:
-        text, starts = "", _filled_lines(path)
-        for passage in reader.pieces(path, file):
+    with opened(path) as file:
+        text, filled = "", _filled_lines(path, reader)
+        for passage in reader.pieces(path, file, reader.part):
             text += passage.text if len(text) <= MAX_RECORD else ""
             if not passage.closes:
                 continue
             if reader.last:
-                yield Place(name, reader.last["unit"], reader.last["number"]), text, passage
-            elif reader.unit == "file":
-                yield Place(name, "line", 1), text, passage
+                yield Place(str(path), reader.last["unit"], reader.last["number"]), text, passage
             else:
-                lines = list(islice(starts, text.count("\n") or 1))
-                yield Place(name, "line", lines[0]), text, passage
+                lines = [1] if reader.unit == "file" else list(islice(filled, text.count("\n")))
+                yield Place(str(path), "line", min(lines, default=0)), text, passage
             text = ""
 
 
-def _filled_lines(path: Path) -> Iterator[int]:
-    """The numbers of the lines that are not blank."""
-    with io.TextIOWrapper(pa.input_stream(path), encoding="utf-8-sig", errors="replace") as text:
-        yield from (number for number, line in enumerate(text, 1) if not line.isspace())
+def opened(path: Path) -> BinaryIO:
+    try:
+        return path.open("rb")
+    except OSError as error:
+        raise DataError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _filled_lines(path: Path, reader: Reader) -> Iterator[int]:
+    """The numbers of a text file's lines that are not blank. It is for the reader to report damage."""
+    with opened(path) as file, suppress(OSError):
+        stream = pa.CompressedInputStream(file, codec) if (codec := reader.format_of(path, file)[1]) else file
+        with io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace") as text:
+            yield from (number for number, line in enumerate(text, 1) if not line.isspace())

@@ -20,6 +20,7 @@ DEPTH = 64  # documents met in one bucket. Without a limit, a shared template ta
 _MISSED = 1e-3  # the chance that a pair right at the threshold shares no band
 _SLACK = 0.15  # four standard deviations of a signature's estimate
 _PROMPT = 50  # shingles. A shorter text beside images, such as "Describe this.", ties no records together
+_NO_FRAMES = np.zeros(0, FRAME)
 
 
 class Buckets:
@@ -55,13 +56,9 @@ def band_width(similarity: float) -> int:
     return max(n for n in range(1, 17) if (1 - similarity**n) ** (HASHES // n) <= _MISSED)
 
 
-def _joined(paths: Sequence[Path], dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
-    """The files' items, and where each file's begin."""
-    starts = np.cumsum([0] + [path.stat().st_size // dtype.itemsize for path in paths])
-    items = np.empty(starts[-1], dtype)
-    for path, start, end in zip(paths, starts, starts[1:], strict=False):
-        items[start:end] = np.fromfile(path, dtype)
-    return items, starts
+def row_starts(folders: Sequence[Path]) -> np.ndarray:
+    """The number of each shard's first document, and then of all."""
+    return np.cumsum([0] + [(folder / "rows").stat().st_size // ROW.itemsize for folder in folders])
 
 
 class _Matcher:
@@ -69,11 +66,15 @@ class _Matcher:
 
     def __init__(self, folders: Sequence[Path], settings: Matching) -> None:
         self.settings = settings
-        self.rows, self.starts = _joined([folder / "rows" for folder in folders], ROW)
-        self.frames, _ = _joined([folder / "frames" for folder in folders], FRAME)
+        self.starts = row_starts(folders)
+        self.rows = np.empty(self.starts[-1], ROW)
+        for folder, start, end in zip(folders, self.starts, self.starts[1:], strict=False):
+            self.rows[start:end] = np.fromfile(folder / "rows", ROW)
         self.sizes, self.counts, self.signatures = (self.rows[x] for x in ("shingles", "frames", "signature"))
-        self.frame_ends = self.counts.cumsum()
-        self.mapped = lru_cache(128)(lambda i: np.asarray(np.memmap(folders[i] / "shingles", "<u4", "r")))
+        self.frame_starts = np.append(0, self.counts.cumsum())
+        self.mapped = lru_cache(128)(
+            lambda i, name, kind: np.asarray(np.memmap(folders[i] / name, kind, "r"))
+        )
         self.fates = np.zeros(len(self.rows), FATE)
         self.parents = np.arange(len(self.rows))
 
@@ -86,14 +87,17 @@ class _Matcher:
         bands = [self.signatures[:, at : at + width] for at in range(0, HASHES - width + 1, width)]
         compared = settings.dedup == "near" or settings.valid_fraction > 0
         texts = Buckets(bands, len(bands), fresh & (self.sizes > 0) & compared)
-        owners, bands = np.repeat(np.arange(len(first)), self.counts), frame_bands(self.frames)
+        owners = np.repeat(np.arange(len(first)), self.counts)
+        pictured = np.flatnonzero(np.diff(self.frame_starts[self.starts]))
+        hashes = [self.mapped(shard, "frames", FRAME)["bits"].copy() for shard in pictured]
+        bands = frame_bands(np.concatenate([_NO_FRAMES["bits"], *hashes]))
         pictures = Buckets(bands, len(bands), fresh[owners])
         suspects = texts.shared.copy()
         suspects[owners[pictures.shared]] = True
 
         for index in map(int, np.flatnonzero(suspects)):
             by_text, fates["crowded"][index] = texts.earlier(index)
-            own = range(self.frame_ends[index] - self.counts[index], self.frame_ends[index])
+            own = range(self.frame_starts[index], self.frame_starts[index + 1])
             by_image = np.unique(np.concatenate([owners[:0], *(owners[pictures.earlier(x)[0]] for x in own)]))
             if self._is_a_copy(index, by_text, by_image[by_image != index]):
                 texts.gone[index] = pictures.gone[own.start : own.stop] = True
@@ -144,10 +148,14 @@ class _Matcher:
 
     def _shingles(self, index: int) -> np.ndarray:
         shard, start = int(self.starts.searchsorted(index, "right")) - 1, self.rows["start"][index]
-        return self.mapped(shard)[start : start + self.sizes[index]]
+        return self.mapped(shard, "shingles", "<u4")[start : start + self.sizes[index]]
 
     def _frames(self, index: int) -> np.ndarray:
-        return self.frames[self.frame_ends[index] - self.counts[index] : self.frame_ends[index]]
+        if not self.counts[index]:
+            return _NO_FRAMES
+        shard = int(self.starts.searchsorted(index, "right")) - 1
+        start = self.frame_starts[index] - self.frame_starts[self.starts[shard]]
+        return self.mapped(shard, "frames", FRAME)[start : start + self.counts[index]]
 
     def _same_pictures(self, one: int, other: int) -> bool:
         ours, theirs = self._frames(one), self._frames(other)

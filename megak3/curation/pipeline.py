@@ -1,7 +1,6 @@
 """Plans the shards, and runs the passes over them. The result depends on no worker and on no kill."""
 
 import gzip
-import hashlib
 import json
 import os
 import shutil
@@ -15,19 +14,18 @@ import numpy as np
 
 from megak3.curation.classifier import downloaded
 from megak3.curation.contamination import LEAST_WORDS
-from megak3.curation.documents import file_state, read_documents
+from megak3.curation.documents import read_documents
 from megak3.curation.folder import REMOVED, REPORT, SPLITS, VERSION, Folder
-from megak3.curation.matching import match
+from megak3.curation.matching import match, row_starts
 from megak3.curation.output import write
+from megak3.curation.plan import digest, shards_of
 from megak3.curation.report import Summary, printable
-from megak3.curation.scan import ROW, Shard, Source, durable, json_line, judge_for, scan
+from megak3.curation.scan import Shard, durable, json_line, judge_for, scan
 from megak3.curation.settings import Filters, Matching
-from megak3.data.records import Reader, find_files
+from megak3.data.inputs import Input, find_files, find_inputs, stamp
+from megak3.data.records import Reader
 from megak3.data.shards import Executor, run_shards
 from megak3.errors import ConfigError, DataError
-
-SHARD_BYTES = 8_000_000
-_FILE_BYTES = 2000  # what opening a file costs
 
 
 def curate_corpus(
@@ -46,22 +44,24 @@ def curate_corpus(
     """Returns the report's `table` and `warnings`, and the counts for `train` and `valid`."""
     folder = Folder(out)
     folder.refuse_foreign_files()
-    sources = _sources(inputs, glob, folder)
-    evals = replace(filters.evals, files=tuple(x.absolute() for x in find_files(filters.evals.files, "*")))
+    found, warnings = _inputs(inputs, glob, skip_bad, folder)
+    evals = replace(filters.evals, files=tuple(find_files(filters.evals.files, "*")))
     filters = replace(filters, evals=evals, classifier=downloaded(filters.classifier))
     model = sorted(Path(filters.classifier.model).iterdir()) if filters.classifier.model else []
-    reading = [reader.field, reader.unit, reader.format, reader.image_field, skip_bad]
-    key = _digest(VERSION, reading, asdict(filters), [file_state(x) for x in (*evals.files, *model)])
+    reading = [reader.unit, reader.format, reader.image_field, skip_bad]
+    key = digest(VERSION, reading, asdict(filters), [stamp(x) for x in (*evals.files, *model)])
     judge = judge_for(filters, key)
-    shards = [Shard(group, folder.scans / _digest(key, n, group)) for n, group in _groups(sources)]
+    shards = [
+        Shard(group, folder.scans / digest(key, group, [x.path.absolute() for x in group]))
+        for group in shards_of(found, reader)
+    ]
     scans = [shard.folder for shard in shards]
-    if not skip_bad:  # a wrong field shows now, and not once for each shard
-        next(read_documents(sources[0].path, sources[0].name, reader, {}), None)
+    probe = replace(reader, on_bad=(lambda error: None) if skip_bad else None)
+    next(read_documents(shards[0].sources[0], probe, {}), None)  # a wrong field shows before any work
 
     tried = [f"{step} {name}" for step, name, _ in judge.rules]
     tried += ["decontamination eval-item"] * bool(judge.evals) + ["classifier low-score"] * bool(judge.scorer)
     tried += ["deduplication exact-copy"] + ["deduplication near-copy"] * (matching.dedup == "near")
-    warnings = []
     if judge.evals and judge.evals.too_short:
         warnings.append(
             f"{judge.evals.too_short:,} evaluation item(s) have fewer than {LEAST_WORDS} words, "
@@ -76,7 +76,7 @@ def curate_corpus(
         ("Publishing", partial(_publish, folder, scans, settings), 1),
     ]
     try:
-        with folder.joined(_digest(scans, asdict(matching)), scans):
+        with folder.joined(digest(scans, asdict(matching), warnings), scans):
             for name, work, count in passes:
                 run_shards(
                     work,
@@ -97,44 +97,26 @@ def curate_corpus(
     return outcome
 
 
-def _digest(*values: Any) -> str:
-    return hashlib.sha256(json.dumps(values, default=str).encode()).hexdigest()[:32]
-
-
-def _sources(inputs: Sequence[Path], glob: str, folder: Folder) -> list[Source]:
-    """An output that lies inside an input folder is not read again."""
+def _inputs(
+    paths: Sequence[Path], glob: str, skip_bad: bool, folder: Folder
+) -> tuple[list[Input], list[str]]:
+    """The files to read, and warnings about them."""
+    for path in paths:
+        if folder.path.is_relative_to(path.resolve()):
+            raise ConfigError(f"--out {folder.name} is within the input {path}; choose a folder outside it")
+    bad: list[DataError] = []
+    inputs = find_inputs(paths, glob, bad.append if skip_bad else None)
     ours = {folder.path / name for name in folder.ours()}
-    for path in inputs:
-        if path.resolve() in {folder.path, *ours, *(folder.path / split for split in SPLITS)}:
-            raise ConfigError(f"--out {folder.name} would replace the input {path}; choose another --out")
-    paths = [path for path in find_files(inputs, glob) if path.resolve() not in ours]
-    if not paths:
-        raise DataError(f"the input holds nothing but the output in {folder.name}")
-    return [Source(str(path), path.absolute(), file_state(path)) for path in paths]
-
-
-def _groups(sources: Sequence[Source]) -> list[tuple[int, list[Source]]]:
-    """Each file decides by itself whether it ends a shard, so mending one leaves the other shards alone.
-
-    The number tells apart shards of the same files.
-    """
-    groups: list[list[Source]] = [[]]
-    for source in sources:
-        groups[-1].append(source)
-        size = source.state[0] if source.state else 0
-        if int(_digest(source.path.name, size), 16) % SHARD_BYTES < size + _FILE_BYTES:
-            groups.append([])
-    seen: dict[str, int] = {}
-    numbered = []
-    for group in filter(None, groups):
-        seen[group[0].name] = seen.get(group[0].name, -1) + 1
-        numbered.append((seen[group[0].name], group))
-    return numbered
+    if own := next((x.path for x in inputs if x.path.resolve() in ours), None):
+        raise ConfigError(f"--out {folder.name} would replace the input {own}; choose another --out")
+    warnings = [f"{len(bad):,} path(s) are no files, and were skipped: {bad[0]}"] if bad else []
+    if any(x.valid for x in inputs):
+        warnings.append("the validation files of a curated input were read too, and are no longer held out")
+    return inputs, warnings
 
 
 def _compare(scans: Sequence[Path], run: Path, matching: Matching, _: int) -> None:
-    starts = np.cumsum([0] + [(x / "rows").stat().st_size // ROW.itemsize for x in scans])
-    for name, array in (("starts", starts), ("fates", match(scans, matching))):
+    for name, array in (("starts", row_starts(scans)), ("fates", match(scans, matching))):
         with durable(run / f"{name}.npy") as file:
             np.save(file, array)
 
@@ -167,7 +149,13 @@ def _report(
             with path.open("rb") as part:
                 shutil.copyfileobj(part, file)
     names = {x: sorted(f"{x}/{path.name}" for path in (run / x).glob("*")) for x in SPLITS}
-    outcome = {"table": table, "warnings": warnings, "why": why, "train": train, "valid": valid}
+    outcome = {
+        "table": table,
+        "warnings": list(map(printable, warnings)),
+        "why": why,
+        "train": train,
+        "valid": valid,
+    }
     with durable(run / "outcome.json") as file:
         file.write(json_line(outcome | {"files": names}))
 

@@ -71,7 +71,7 @@ class Summary:
             if count > left / 2 or characters > size / 2:
                 rule = max(keys, key=(self.documents if count > left / 2 else self.characters).__getitem__)
                 rule = rule.split()[1]
-                advice = "is an input given twice?" if rule == "exact-copy" else _WAYS_OUT[step]
+                advice = "check that no source is there twice" if rule == "exact-copy" else _WAYS_OUT[step]
                 said.append(
                     f"the {step} step removed {count:,} of the {left:,} document(s) that reached it, and "
                     f"{characters / max(1, size):.0%} of their text, chiefly as {rule}; "
@@ -82,6 +82,8 @@ class Summary:
 
     def remarks(self, valid_fraction: float) -> list[str]:
         said, valid = [], self.kept["valid"]
+        if count := self.documents["input damaged"]:
+            said.append(f"{count:,} damaged part(s) of files were skipped, with all the documents in them")
         if count := self.kept["reuses"]:
             said.append(
                 f"{count:,} kept record(s) only have images that came before, with another text; "

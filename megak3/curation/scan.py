@@ -16,11 +16,13 @@ import numpy as np
 
 from megak3.curation.classifier import Scorer
 from megak3.curation.contamination import EvalIndex
-from megak3.curation.documents import Document, file_state, read_documents
+from megak3.curation.documents import Document, Source, read_documents
 from megak3.curation.frames import frame_hash
 from megak3.curation.quality import chosen_rules
 from megak3.curation.settings import Filters, Removal
 from megak3.curation.words import HASHES, Text, distinct, signature
+from megak3.data.formats import Damaged
+from megak3.data.inputs import stamp
 from megak3.data.records import Reader
 from megak3.errors import DataError
 
@@ -36,12 +38,6 @@ ROW = np.dtype(
         ("signature", "<u2", HASHES),
     ]
 )
-
-
-class Source(NamedTuple):
-    name: str
-    path: Path
-    state: list[int] | None
 
 
 class Shard(NamedTuple):
@@ -99,15 +95,17 @@ def scan(shards: list[Shard], reader: Reader, skip_bad: bool, filters: Filters, 
         names = ("records", "notes", "rows", "shingles", "frames", "images")
         files = {name: stack.enter_context(durable(scratch / name)) for name in names}
         records = stack.enter_context(gzip.GzipFile("", "wb", 1, files["records"]))
-        images: dict[str, list[int] | None] = {}
+        images: dict[str, list[int]] = {}
         for source in sources:
 
-            def skip(error: DataError, file: str = source.name) -> None:
-                bad = Removal("input", "bad", str(error))._asdict()
-                files["notes"].write(json_line({"file": file, "characters": 0, **bad}))
+            def skip(error: DataError, path: Path = source.path) -> None:
+                bad = Removal(
+                    "input", "damaged" if isinstance(error, Damaged) else "bad", str(error)
+                )._asdict()
+                files["notes"].write(json_line({"file": str(path), "characters": 0, **bad}))
 
             careful = replace(reader, on_bad=skip if skip_bad else None)
-            for document in read_documents(source.path, source.name, careful, images):
+            for document in read_documents(source, careful, images):
                 text = Text(document.text)
                 note = document.place._asdict() | {"characters": len(text.raw)}
                 note["excerpt"] = " ".join(text.raw.lstrip()[: 4 * _EXCERPT].split())[:_EXCERPT]
@@ -115,8 +113,8 @@ def scan(shards: list[Shard], reader: Reader, skip_bad: bool, filters: Filters, 
                     records.write(document.line)
                     _add(document, text, files)
                 files["notes"].write(json_line(note | removal))
-            if file_state(source.path) != source.state:
-                raise DataError(f"{source.name} changed while it was read; run the command again")
+            if stamp(source.path) != source.stamp:
+                raise DataError(f"{source.path} changed while it was read; run the command again")
         files["images"].write(json_line(images))
     scratch.rename(folder)
 
@@ -134,4 +132,4 @@ def _add(document: Document, text: Text, files: dict[str, BinaryIO]) -> None:
 
 
 def images_changed(folder: Path) -> bool:
-    return any(file_state(x) != state for x, state in json.loads((folder / "images").read_bytes()).items())
+    return any(stamp(x) != state for x, state in json.loads((folder / "images").read_bytes()).items())
