@@ -7,6 +7,8 @@ import json
 import os
 import random
 import shutil
+import subprocess
+import sys
 from itertools import count
 from pathlib import Path
 
@@ -291,6 +293,26 @@ def test_other_files_are_not_overwritten(name):
     with pytest.raises(ConfigError, match="curate did not write it"):
         run()
     assert contents("out") == before
+
+
+def test_another_job_in_the_folder_is_left_alone():
+    spread(["One.", "Two.", "Three."])
+    run()
+    hold = "import fcntl; fcntl.lockf(f := open('out/.curate/lock'), fcntl.LOCK_SH, 1, 1); input('held\\n')"
+    with subprocess.Popen(
+        [sys.executable, "-c", hold], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as other:
+        other.stdout.readline()
+        assert len(run()) == 3
+        with pytest.raises(ConfigError, match="another curate"):
+            run(similarity=0.9)
+        other.communicate(b"\n")
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "datatrove", None)
+    with pytest.raises(ConfigError, match=r"pip install 'megak3\[curate\]'"):
+        run()
 
 
 def test_the_output_is_no_input():

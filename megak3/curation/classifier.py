@@ -27,6 +27,9 @@ def downloaded(settings: Classifier) -> Classifier:
 
 class Scorer:
     def __init__(self, settings: Classifier) -> None:
+        import torch
+
+        torch.set_num_threads(1)  # workers share the cores, and a score must not depend on their number
         try:
             import transformers
         except ImportError:

@@ -5,7 +5,7 @@ import io
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -118,7 +118,7 @@ def _line(record: dict[str, Any]) -> bytes:
 
 def read_documents(source: Source, reader: Reader, images: dict[str, list[int]]) -> Iterator[Document]:
     """`images` gets the stamps of the image files."""
-    flags = {x.name: getattr(reader, x.name) for x in fields(reader)} | {"field": source.field}
+    flags = vars(replace(reader, field=source.field))
     whole = _WholeReader(**flags, part=source.part, images=images)
     for place, text, passage in _passages(source.path, whole):
         try:

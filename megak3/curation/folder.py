@@ -96,7 +96,8 @@ class Folder:
         stale = [scan for scan in scans if scan.exists() and images_changed(scan)]
         state = self._read(self.run / "job.json")
         spoilt = any(_size(self.path / name) != size for name, size in state.get("sizes", {}).items())
-        if stale or spoilt or state.get("job") != job:
+        # The later passes start over, but the scans that are sound stay.
+        if stale or spoilt or not all(map(Path.exists, scans)) or state.get("job") != job:
             for folder in (self.run, *stale):
                 self.discard(folder)
             self.run.mkdir()

@@ -42,7 +42,7 @@ class Buckets:
 
     def earlier(self, row: int) -> tuple[np.ndarray, bool]:
         """The earlier rows of its buckets that are not gone, and whether DEPTH hid some. Ask in order."""
-        at, found = self.before[row], []
+        at, found = self.before[row], list[np.ndarray]()
         while (gone := self.gone[at]).any():
             at[gone] = self.before[at[gone], self.bands[gone]]  # in place, so that later rows skip them too
         while at.min() < self.end and len(found) < DEPTH:

@@ -90,7 +90,7 @@ def curate_corpus(
     except OSError as error:
         raise DataError(f"cannot write {out}: {error}; finished shards are kept for the next try") from error
     if not outcome["train"]:
-        report = folder.run / REPORT if folder.marker() else out / REPORT
+        report = f"{folder.run / REPORT}; the earlier result stays" if folder.marker() else out / REPORT
         raise DataError(
             f"no document is left: {'; '.join(outcome['why']) or 'the input holds none'}. See {report}"
         )

@@ -55,7 +55,7 @@ def _web_filters(unspaced: bool) -> dict[str, BaseFilter]:
     words = SpacedWords()
     repeats = {"top_n_grams": (), "dup_n_grams": ((10, 0.15), (20, 0.1))} if unspaced else {}
     return {
-        "gopher-repetition": GopherRepetitionFilter(language=words, **repeats),  # type: ignore[arg-type]
+        "gopher-repetition": GopherRepetitionFilter(language=words, **repeats),
         "gopher-quality": GopherQualityFilter(
             max_doc_words=None,
             min_stop_words=None,
