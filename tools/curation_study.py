@@ -238,7 +238,7 @@ def main(
     prose: tyro.conf.Positional[list[Path]], count: int = 40, times: int = 10, keep: Path | None = None
 ) -> None:
     """Args:
-    prose: Folders of .txt, .rst, .md and .html files, and of pictures, to join Python's standard library.
+    prose: Folders of .txt, .rst, .md, .html and image files, to join the standard library's packages.
     count: How many documents of each kind to plant.
     times: The size of the larger corpus.
     keep: A new folder in which to leave the inputs and the reports.
