@@ -24,8 +24,10 @@ from megak3.cli.prepare import prepare
 from megak3.curation import matching, plan, scan
 from megak3.curation.settings import Evals
 from megak3.data import Corpus
+from megak3.data.shards import Executor
 from megak3.errors import ConfigError, DataError
 from tests.curation import chinese, photo, prose, write_jsonl
+from tests.test_shards import slurm  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
@@ -135,11 +137,12 @@ def test_a_shared_template_is_reported_and_hides_no_copy(monkeypatch, capsys):
     assert "share a template" in capsys.readouterr().err
 
 
-def test_workers_change_no_byte():
+def test_workers_change_no_byte(slurm):  # noqa: F811
     spread([*families(0, 40), "?!"], files=4)
     run(valid_fraction=0.2)
     run(valid_fraction=0.2, out="other", workers=2)
-    assert contents("out") == contents("other")
+    run(valid_fraction=0.2, out="cluster", executor=Executor("slurm", "cpu"))
+    assert contents("out") == contents("other") == contents("cluster")
 
 
 def test_a_stop_at_any_write_changes_no_byte(monkeypatch):

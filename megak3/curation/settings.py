@@ -34,7 +34,7 @@ class Evals:
     """Evaluation sets, whose items must not be trained on."""
 
     files: tuple[Path, ...] = ()
-    """JSONL, JSON or Parquet files, text files with an item on each line, or folders of them."""
+    """JSONL, JSON, CSV or Parquet files, text files with an item on each line, or folders of them."""
     fields: tuple[str, ...] = ()
     """The keys or columns to look for. Default: the question, and any other string of 8 words or more."""
     ngram: int = 13
