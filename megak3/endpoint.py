@@ -1,5 +1,6 @@
 """A client for OpenAI's chat route, as `megak3 serve`, vLLM and hosted models offer it."""
 
+import email.utils
 import http.client
 import json
 import os
@@ -109,7 +110,7 @@ class Endpoint:
             future, messages = self._queue().get()
             if future.set_running_or_notify_cancel():
                 try:
-                    future.set_result(self._ask(messages))
+                    future.set_result(self.ask(messages))
                 except Exception as error:
                     future.set_exception(error)
                     if isinstance(error, _Unreachable):  # or each would sit out its own retries
@@ -128,7 +129,8 @@ class Endpoint:
             raise ConfigError(f"set {self.key_variable} to the key of {self.url}, in printable ASCII")
         return key
 
-    def _ask(self, messages: Messages) -> Completion:
+    def ask(self, messages: Messages) -> Completion:
+        """One request, on the caller's thread and so outside `concurrency`."""
         body = {"model": self.model, "messages": messages, "max_completion_tokens": self.max_tokens}
         data, key = json.dumps({**body, **self.settings}).encode(), self._key()
         for attempt in range(self.retries + 1):
@@ -144,7 +146,7 @@ class Endpoint:
                     return Completion(problem, "refused")
                 if status not in (200, 408, 429) and status < 500:
                     break
-                pause = int(after) if (after := headers.get("Retry-After", "")).isdecimal() else pause
+                pause = _seconds(headers.get("Retry-After", ""), pause)
             except (OSError, http.client.HTTPException) as error:
                 problem = _without(key, repr(reason := getattr(error, "reason", error)))
                 kind = _Unreachable if isinstance(reason, ConnectionRefusedError | socket.gaierror) else kind
@@ -163,6 +165,16 @@ class Endpoint:
         request = urllib.request.Request(f"{self.url.rstrip('/')}/chat/completions", data, headers)
         with opener.open(request, timeout=self.timeout) as reply:
             return reply.status, reply.headers, reply.read(_LARGEST).decode(errors="replace")
+
+
+def _seconds(retry_after: str, default: float) -> float:
+    """The header has seconds or a date."""
+    if re.fullmatch(r"\d+(\.\d+)?", retry_after.strip()):
+        return float(retry_after)
+    with suppress(ValueError, OverflowError):
+        if (left := email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time()) > 0:
+            return left
+    return default
 
 
 def _without(key: str, text: str) -> str:

@@ -1,0 +1,115 @@
+"""Whether a reply is a rewriting of its source, with the same facts."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from megak3.rephrasing import formulas, names, numbers
+from megak3.rephrasing.chunks import LITERAL
+
+Check = Literal["numbers", "names", "formulas", "copy", "length"]
+"""Those that a user may turn off."""
+
+_SHORTEST, _LONGEST, _SLACK = 0.5, 2.5, 200  # times the source's characters, and characters on top
+_COPIED = 0.8  # of the source's runs of five words
+_RELATED = 0.25  # of the source's longer words
+_FEWEST_WORDS = 5
+
+_HAN = "\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[{_HAN}]|[^\W{_HAN}]+")
+_TEXT = r"(?:text|passage|version|paragraph|document|article|excerpt|rewrite|rewriting|notes?)"
+# Each counts only if the source does not have it too.
+_SIGNS = {
+    "garbled": r"[\x00-\x08\x0e-\x1f\ud800-\udfff\ufffd]|<\|\w+\|>|</?think>",
+    "refusal": r"\A.{0,80}\bI(?: a|['’])m (?:sorry|unable|not able)|\bas an AI\b|\A.{0,20}(?:抱歉|我无法)"
+    r"|\A.{0,80}\bI (?:can['’]?t|cannot|won['’]t|will not) (?:help|assist|re|comply|do|provide|fulfil)",
+    "preamble": r"\A\W*(?:sure|certainly|of course|okay|absolutely|好的|当然)[,!.，！]"
+    rf"|\A\W*(?:here(?: is| are|['’]s)|below is)\b[^.\n]{{0,80}}(?:\b{_TEXT}\b|:\s*\n)|\A\W*以下是"
+    rf"|\b(?:re(?:written|phrased|vised)|paraphrased|original|source) {_TEXT}\b"
+    r"|\blet me know if\b|\bI hope (?:this|that) helps|\bI(?: have|['’]ve) (?:re(?:writ|phras)|kept)|改写后",
+    "leaked prompt": r"</?(?:text|before)>|\b(?:rewrite|rephrase) (?:the|this) text|\b(?:my|your) own words",
+}
+
+
+class Rejection(NamedTuple):
+    reason: str
+    detail: str = ""
+
+
+def has_prose(text: str) -> bool:
+    """Whether there is anything to rewrite."""
+    return sum(word.isalpha() for word in _words(text)) >= _FEWEST_WORDS
+
+
+def check(
+    source: str, reply: str, *, context: str = "", instruction: str = "", skip: tuple[Check, ...] = ()
+) -> Rejection | None:
+    """The first fault of `reply`, if any.
+
+    `context` is the accepted rewriting of what came before, whose facts the reply may mention again.
+    `instruction` is what the model was told, which the reply may not repeat.
+    """
+    if fault := next(_faults_of_form(source, reply, context, instruction, skip), None):
+        return fault
+    for kind, dropped, invented in _differences(source, reply, context):
+        if f"{kind}s" not in skip and (dropped or invented):
+            lost, new = (", ".join(x[:80] for x in found[:5]) for found in (dropped, invented))
+            if lost and new:
+                return Rejection(f"altered {kind}", f"lost {lost}; gained {new}")
+            return Rejection(f"{'dropped' if lost else 'invented'} {kind}", lost or new)
+    return None
+
+
+def _differences(source: str, reply: str, context: str) -> Iterator[tuple[str, list[str], list[str]]]:
+    had, has = numbers.numbers(source), numbers.numbers(reply)
+    yield "number", numbers.unbacked(had, has), numbers.unbacked(has, had + numbers.numbers(context))
+    yield "formula", formulas.unbacked(source, reply), formulas.unbacked(reply, f"{context}\n\n{source}")
+    old, new = names.names(source), names.names(reply)
+    yield "name", names.unbacked(old, new), names.unbacked(new, old, names.names(context))
+    yield "name", *names.exchanged(old, new)
+
+
+def _faults_of_form(
+    source: str, reply: str, context: str, instruction: str, skip: tuple[Check, ...]
+) -> Iterator[Rejection]:
+    for reason, pattern in _SIGNS.items():
+        for sign in re.finditer(pattern, reply, re.I):
+            if sign[0].lower() not in source.lower() and not re.match(pattern, source, re.I):
+                yield Rejection(reason, sign[0])
+    old, new = _words(source), _words(reply)
+    old_runs, new_runs = _runs(old, 8), _runs(new, 8)
+    if leaked := [run for run in _runs(_words(instruction), 8) if run in new_runs and run not in old_runs]:
+        yield Rejection("leaked prompt", " ".join(leaked[0]))
+    for run, count in new_runs.most_common(1):
+        if count > 2 + max(old_runs.values(), default=0):
+            yield Rejection("repetition", f"{count} times: {' '.join(run)}")
+    earlier = _runs(_words(context), 8).keys() - old_runs.keys()
+    if len(earlier & new_runs.keys()) > max(10, min(len(earlier), len(new_runs)) / 2):
+        yield Rejection("repetition", "of the text before it")
+    sizes = f"{len(reply):,} characters for {len(source):,}"
+    if not reply or ("length" not in skip and len(reply) < _SHORTEST * len(" ".join(source.split()))):
+        yield Rejection("too short", sizes)
+    if "length" not in skip and len(reply) > _LONGEST * len(source) + _SLACK:
+        yield Rejection("too long", sizes)
+    if "copy" not in skip and (share := _share(set(_runs(old, 5)), set(_runs(new, 5)))) >= _COPIED:
+        yield Rejection("copy", f"{share:.0%} of the source's runs of five words")
+    if len(topic := _topic(old)) >= 8 and (share := _share(topic, _topic(new))) < _RELATED:
+        yield Rejection("unrelated", f"{share:.0%} of the source's words")
+
+
+def _words(text: str) -> list[str]:
+    """Those of the prose. A Chinese character counts as one."""
+    return _WORD.findall(LITERAL.sub(" ", text).lower())
+
+
+def _runs(words: list[str], length: int) -> Counter[tuple[str, ...]]:
+    return Counter(zip(*(words[start:] for start in range(length)), strict=False))
+
+
+def _topic(words: list[str]) -> set[str]:
+    return {word[:5] for word in words if word not in names.COMMON and (len(word) > 3 or not word.isascii())}
+
+
+def _share(whole: set, other: set) -> float:
+    return len(whole & other) / max(1, len(whole))
