@@ -35,6 +35,10 @@ class EndpointError(Megak3Error):
     """The server cannot be reached, or would answer no request."""
 
 
+class RateLimited(EndpointError):
+    """The last try got HTTP 429."""
+
+
 class _Unreachable(EndpointError):
     pass
 
@@ -146,6 +150,7 @@ class Endpoint:
                     return Completion(problem, "refused")
                 if status not in (200, 408, 429) and status < 500:
                     break
+                kind = RateLimited if status == 429 else kind
                 pause = _seconds(headers.get("Retry-After", ""), pause)
             except (OSError, http.client.HTTPException) as error:
                 problem = _without(key, repr(reason := getattr(error, "reason", error)))

@@ -51,8 +51,8 @@ REWRITINGS = [
     "{who} gathered samples, {amount} in all, while surveying {place} with a crew paid by the committee. "
     "Sadly, {share} spoiled in storage, which stood at {cold} degrees. Whatever was left obeyed {law} well.",
     "## A Survey And Its Samples\n\n1. Surveying {place}, {who} collected {amount} samples.\n2. Cold storage "
-    "({cold} degrees) ruined {share}.\n3. **Main Result:** measurements matched {law} well.\n4. Wages for the "
-    "crew came from the committee.",
+    "({cold} degrees) ruined {share}.\n3. **Main Result:** measurements matched {law} well.\n4. Wages for "
+    "the crew came from the committee.",
     "Who ran the survey in {place}? That was {who}, whose crew was paid by the committee. How many samples "
     "came back? No one doubts the count of {amount} samples. Was any lost? Yes: at {cold} degrees, {share} "
     "spoiled. Which law fits the measurements? Clearly {law} does.",

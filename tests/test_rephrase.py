@@ -19,7 +19,7 @@ import pytest
 from megak3.cli import main
 from megak3.data import Corpus
 
-KEY = "sk-not-a-real-key"
+KEY, TRIAL = "sk-not-a-real-key", "Say OK."
 
 
 def sentence(n):
@@ -28,7 +28,7 @@ def sentence(n):
 
 def faithful(prompt):
     """The scripted model: it knows `sentence`, and another way to say it."""
-    chunk = prompt.rpartition("<text>")[2]
+    chunk = prompt.rpartition("The text:")[2]
     said = "In winter {} ships lay in the harbour, as Bergen has on record."
     return " ".join(said.format(n) for n in re.findall(r"list (\d+)", chunk)) or "OK"
 
@@ -44,8 +44,10 @@ def serving(answer=faithful):
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            seen.bodies.append(body := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            seen.prompts.append(prompt := body["messages"][0]["content"])
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if (prompt := body["messages"][0]["content"]) != TRIAL:
+                seen.bodies.append(body)
+                seen.prompts.append(prompt)
             seen.keys.add(self.headers["Authorization"])
             if (reply := seen.answer(prompt)) is None:
                 return
@@ -121,13 +123,13 @@ def test_altered_facts_are_rejected_and_prepare_reads_only_the_rest(job, tmp_pat
     assert [(x["document"], x["version"]) for x in texts] == [(1, 1), (1, 2), (6, 1), (6, 2)]
     assert texts[0]["style"] != texts[1]["style"] and texts[2]["text"] == faithful(sentence(106))
     assert {(x["source"], x["model"]) for x in texts} == {(str(job.file), "m")}
-    assert Counter(map(first, job.prompts)) == {101: 2, 102: 6, 103: 6, 104: 6, 105: 6, 106: 2}
-    assert len({x["seed"] for x in job.bodies}) == 28
+    assert Counter(map(first, job.prompts)) == {101: 2, 102: 4, 103: 4, 104: 4, 105: 4, 106: 2}
+    assert len({x["seed"] for x in job.bodies}) == 20
     for reason in ("altered number", "altered name", "cut off", "garbled"):
-        assert re.search(rf"{reason} +6 +2\n", printed)
+        assert re.search(rf"{reason} +4 +2\n", printed)
     report = (job.out / ".rephrase/report.txt").read_text()
     assert "lost 102; gained 120" in report and sentence(103) in report and "\x1b" not in report
-    assert "Accepted 4 of 12" in printed and job.run("--versions", 2) == printed and len(job.prompts) == 28
+    assert "Accepted 4 of 12" in printed and job.run("--versions", 2) == printed and len(job.prompts) == 20
 
     main(["prepare", str(job.out), "--tokenizer", "bytes", "--out", str(tmp_path / "tokens")])
     corpus = Corpus(tmp_path / "tokens")
@@ -139,7 +141,7 @@ def test_each_chunk_follows_the_accepted_text_and_a_document_is_whole_or_absent(
     parts = [sentence(11), sentence(12), code, sentence(13)]
     job.write("\n\n".join(parts), " ", "\n\n".join(map(sentence, (21, 22, 23))), code)
     once = iter(["Wrong."])
-    replies = {12: lambda x: next(once, faithful(x)), 22: lambda _: "Wrong."}
+    replies = {12: lambda x: next(once, faithful(x)), 22: lambda _: f"Wrong {len(job.prompts)}."}
     job.answer = lambda prompt: replies.get(first(prompt), faithful)(prompt)
     printed = job.run("--chunk-size", 130)
     assert [x["text"] for x in job.texts()] == ["\n\n".join(x if x == code else faithful(x) for x in parts)]
@@ -164,6 +166,8 @@ def test_it_keeps_as_many_requests_open_as_it_may(job):
     meeting, room, crowded = threading.Barrier(3, timeout=30), threading.Semaphore(3), []
 
     def answer(prompt):
+        if prompt == TRIAL:
+            return "OK"
         crowded.append(not room.acquire(blocking=False))
         meeting.wait()
         room.release()
@@ -177,16 +181,32 @@ def test_it_keeps_as_many_requests_open_as_it_may(job):
 def test_rate_limits_and_passing_errors_cost_no_document(job):
     date = email.utils.formatdate(time.time() + 50, usegmt=True)
     script = iter([*((429, {"Retry-After": x}) for x in ("7", "0.25", date)), (503, {}), None, ("x", None)])
-    job.answer = lambda prompt: next(script, faithful(prompt))
+    job.answer = lambda prompt: "OK" if prompt == TRIAL else next(script, faithful(prompt))
     assert "Rejected" not in job.run("--concurrency", 1) and len(job.texts()) == 6
     assert job.waits[:2] == [7, 0.25] and 10 < job.waits[2] <= 50 and len(job.waits) == 6
+
+
+def test_a_rate_limited_request_waits_its_turn_while_others_get_through(job):
+    arrived, others = threading.Event(), threading.Event()
+
+    def answer(prompt):
+        if first(prompt) == 101 and not arrived.is_set():
+            arrived.set()
+            return others.wait(30) and (429, {})
+        if first(prompt) == 103:
+            others.set()
+        return (prompt == TRIAL or arrived.wait(30)) and faithful(prompt)
+
+    job.answer = answer
+    job.run("--concurrency", 2, "--retries", 0)
+    assert len(job.texts()) == 6 and len(job.prompts) == 7
 
 
 def test_a_failure_of_the_server_is_no_rejection_and_a_rerun_takes_it_up(job):
     job.answer = lambda prompt: {103: (500, {}), 104: (400, {})}.get(first(prompt), faithful(prompt))
     assert "failed on 1 version(s)" in job.fails() and job.documents() == [1, 2, 5, 6]
     job.answer, job.prompts[:] = faithful, []
-    assert re.search(r"refused request +3 +1\n", job.run())
+    assert re.search(r"refused request +2 +1\n", job.run())
     assert job.documents() == [1, 2, 3, 5, 6] and list(map(first, job.prompts)) == [103]
 
 
@@ -197,7 +217,7 @@ def test_a_server_that_stops_answering_stops_the_job_and_the_key_is_in_no_file(j
     job.answer = lambda prompt: faithful(prompt) if len(job.prompts) < 4 else (status, {})
     flags = ["--key-variable", "MY_KEY", "--concurrency", 1, "--retries", 1, "--shard-size", 1000]
     message = job.fails(*flags)
-    assert f"HTTP {status}" in message and KEY not in message and len(job.prompts) <= 7
+    assert f"HTTP {status}" in message and KEY not in message and len(job.prompts) <= 5
     assert job.documents() == [1, 2, 3] and job.keys == {f"Bearer {KEY}"}
     job.answer, job.prompts[:] = lambda prompt: (400, {}) if first(prompt) == 140 else faithful(prompt), []
     job.run(*flags, "--concurrency", 4)
@@ -213,6 +233,8 @@ def test_it_stops_early_when_nearly_everything_is_rejected(job):
         message = job.fails(*flags)
         assert "only 1 of the last 50" in message and "refusal" in message and len(job.prompts) == 50
     assert "Accepted 1 of 120" in job.run(*flags, "--min-accepted", 0) and len(job.prompts) == 120
+    job.out = job.out.with_name("small-shards")
+    assert "only 1 of the last 50" in job.fails(*flags, "--shard-size", 900)
 
 
 def test_a_killed_job_asks_again_only_for_what_was_in_flight(job, tmp_path):
@@ -234,6 +256,9 @@ def test_a_killed_job_asks_again_only_for_what_was_in_flight(job, tmp_path):
 
 
 def test_other_inputs_or_settings_never_mix_with_old_results(job):
+    job.answer = lambda _: (400, {})
+    assert "refuses even a trivial request" in job.fails("--model", "mistyped")
+    job.answer = faithful
     job.run()
     for flags in (["--seed", 1], ["--model", "n"], ["--kind", "math"], ["--verify"], ["--field", "body"]):
         assert f"was begun with another {flags[0]}" in job.fails(*flags)
@@ -257,7 +282,7 @@ def test_bad_input_is_named_before_any_request(job, tmp_path):
         assert message in job.fails(*flags)
     job.file.write_text(json.dumps({"text": sentence(7)}) + "\n{oops\n" + json.dumps({"text": sentence(8)}))
     assert "in.jsonl, line 2" in job.fails() and not job.prompts
-    job.run("--skip-bad")
+    assert "1 bad" in job.run("--skip-bad") and job.documents() == [1, 3]
     assert [x["text"] for x in job.texts()] == [faithful(sentence(n)) for n in (7, 8)]
 
 
@@ -267,7 +292,7 @@ def test_own_styles_further_keys_and_the_models_verdict(job, tmp_path):
     job.answer = lambda x: verdicts.get(first(x), "**Yes**") if "<rewriting>" in x else faithful(x)
     body = '{"seed": null, "top_p": 0.5}'
     printed = job.run("--styles", tmp_path / "styles.jsonl", "--verify", "--extra-body", body)
-    assert job.documents() == [1, 4, 5, 6] and re.search(r"model's verdict +6 +2\n", printed)
+    assert job.documents() == [1, 4, 5, 6] and re.search(r"model's verdict +4 +2\n", printed)
     assert {x["style"] for x in job.texts()} == {"log"} and job.prompts[0].startswith("Make it a {log}.")
     assert all("seed" not in x and x["top_p"] == 0.5 for x in job.bodies)
 
@@ -291,4 +316,7 @@ def test_through_our_own_server(job, tmp_path):
         job.url, job.out = f"{server.url}/v1", tmp_path / "tiny"
         job.write(sentence(7))
         assert "no version was accepted" in job.fails("--max-tokens", 4, "--attempts", 1)
-    assert "== cut off: 1 " in (job.out / ".rephrase/report.txt").read_text() and not job.texts()
+    assert (
+        re.search("== (cut off|too short): 1 ", (job.out / ".rephrase/report.txt").read_text())
+        and not job.texts()
+    )

@@ -42,11 +42,13 @@ def test_another_spelling_is_the_same_fact(pair):
 @pytest.mark.parametrize(
     ("kind", "pairs"),
     {
-        "number": """-5|5; 5%|5; 5 million|5 billion; 1.5|15; 1,500|1.500; -$5|$5; 10²|102; 1e3|1e-3; 3rd|fourth
+        "number": """-5|5; 5%|5; 5 million|5 billion; 1.5|15; 1,500|1.500; -$5|$5; 10²|102; 1e3|1e-3
         minus five|five; 3.11.7|3.11.8; 三百人|五百人; 5万人|5亿人; 温度-5度|温度5度; 1914–18|1914–19; H2O|H3O
-        123456789012345678901234567890123|123456789012345678901234567890124; one percent|two percent""",
+        123456789012345678901234567890123|123456789012345678901234567890124; one percent|two percent
+        3rd|fourth""",
         "name": """Austria|Australia; Dr. Ito|Dr. Sato; J. Smith|J. Jones; NATO|OPEC; March|April; iPhone|iPad
-        Henry VII|Henry VIII; fog. Curie saw it|fog. Bohr saw it; 《红楼梦》|《西游记》; город Москва|город Казань""",
+        Henry VII|Henry VIII; fog. Curie saw it|fog. Bohr saw it; 《红楼梦》|《西游记》
+        город Москва|город Казань""",
         "formula": "$a+b$|$a-b$; $x < y$|$x > y$; 2x + 3 = 7|2x + 7 = 3; $\\sqrt{a}$|$\\sqrt{b}$"
         "; \n```\nif a:\n  b()\nc()\n```\n|\n```\nif a:\n  b()\n  c()\n```\n".replace("\n", "\v"),
     }.items(),
@@ -98,7 +100,7 @@ def test_replies_that_are_no_rewriting():
         ("preamble", f"Here is the rewritten passage:\n\n{good}"),
         ("preamble", f"{good}\n\nLet me know if you need more."),
         ("leaked prompt", f"{good} Keep every fact, name and number, and add none."),
-        ("leaked prompt", f"<text>{good}"),
+        ("leaked prompt", f"The text:\n{good}"),
         ("repetition", good + " and the fog came" * 6),
         ("repetition", f"{before} {good}"),
         ("garbled", f"{good}\ud83d"),

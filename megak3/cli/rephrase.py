@@ -77,10 +77,10 @@ def rephrase(
         retries: Of a request, after 408, 429, 5xx, a lost connection or a broken reply.
         timeout: Seconds for which the server may be silent.
         format: `auto` goes by each file's name.
-        field: The JSONL key or Parquet column that holds the text.
+        field: The key or column that holds the text.
         document: What counts as one document in a text file. Blank lines separate paragraphs.
         glob: In folders, read only the files whose names match, such as '*.jsonl.gz'.
-        skip_bad: Name and skip bad JSONL and Parquet records, where the default is to stop.
+        skip_bad: Count and skip bad records, where the default is to stop.
         shard_size: Characters of input in a shard. It is fixed when the job begins.
         workers: Processes, each of which takes a shard at a time.
         executor: Where the workers run.
@@ -116,17 +116,27 @@ def rephrase(
     (store := Store(out.absolute())).require_own()
     paths = find_files(files, glob)
     reader = Reader(field, document, format, _skipped if skip_bad else None, image_field=None)
+    job = Job(store, settings, server, min_accepted)
+    # Before a mistyped --model is recorded. A cluster's workers may reach a server that this node cannot.
+    if executor.kind == "local" and not store.job.exists():
+        job.try_server()
     identity = identity_of(paths, reader, settings)
-    run_shards(
-        partial(store.stage, paths, reader, identity, shard_size), 1, store.state / "reading", workers=1
-    )
-    job = store.resume(identity)
-    print(f"{job['documents']:,} document(s) in {job['shards']:,} shard(s), {job['empty']:,} empty left out.")
-    work = partial(run_shard, Job(store, settings, server, min_accepted))
+    stage = partial(store.stage, paths, reader, identity, shard_size)
+    run_shards(stage, 1, store.state / "reading", workers=1)
+    plan = store.resume(identity)
+    print(f"{plan['documents']:,} document(s) in {plan['shards']:,} shard(s).", flush=True)
+    if plan["bad"] or plan["empty"]:
+        print(f"Skipped {plan['bad']:,} bad and {plan['empty']:,} empty record(s).")
     try:
-        run_shards(work, job["shards"], store.state / "shards", workers=workers, executor=executor)
+        run_shards(
+            partial(run_shard, job),
+            plan["shards"],
+            store.state / "shards",
+            workers=workers,
+            executor=executor,
+        )
     finally:
-        _show(report := write_report(store, job["shards"]), job["documents"] * versions)
+        _show(report := write_report(store, plan["shards"]), plan["documents"] * versions)
     if not report.accepted:
         raise DataError("no version was accepted; read the report, and try another model with a new --out")
     print(f"Tokenise them with: megak3 prepare {shlex.quote(str(out))} --tokenizer T --out PREFIX")

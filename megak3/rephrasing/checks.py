@@ -28,7 +28,7 @@ _SIGNS = {
     rf"|\A\W*(?:here(?: is| are|['’]s)|below is)\b[^.\n]{{0,80}}(?:\b{_TEXT}\b|:\s*\n)|\A\W*以下是"
     rf"|\b(?:re(?:written|phrased|vised)|paraphrased|original|source) {_TEXT}\b"
     r"|\blet me know if\b|\bI hope (?:this|that) helps|\bI(?: have|['’]ve) (?:re(?:writ|phras)|kept)|改写后",
-    "leaked prompt": r"</?(?:text|before)>|\b(?:rewrite|rephrase) (?:the|this) text|\b(?:my|your) own words",
+    "leaked prompt": r"</?before>|\bthe text:|\b(?:rewrite|rephrase) (?:the|this) text|\b(?:my|your) own words",
 }
 
 
@@ -63,7 +63,12 @@ def check(
 
 def _differences(source: str, reply: str, context: str) -> Iterator[tuple[str, list[str], list[str]]]:
     had, has = numbers.numbers(source), numbers.numbers(reply)
-    yield "number", numbers.unbacked(had, has), numbers.unbacked(has, had + numbers.numbers(context))
+    known = had + numbers.numbers(context)
+    # A stray "a" or "both" may stand for a number, but excuses no exchange of 1 for 2.
+    lost, gained = (numbers.unbacked(x, [n for n in y if n.firm]) for x, y in ((had, has), (has, known)))
+    if lost and gained:
+        yield "number", lost, gained
+    yield "number", numbers.unbacked(had, has), numbers.unbacked(has, known)
     yield "formula", formulas.unbacked(source, reply), formulas.unbacked(reply, f"{context}\n\n{source}")
     old, new = names.names(source), names.names(reply)
     yield "name", names.unbacked(old, new), names.unbacked(new, old, names.names(context))

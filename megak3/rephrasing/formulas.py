@@ -6,7 +6,7 @@ from textwrap import dedent
 from megak3.rephrasing.chunks import CODE, MATH
 from megak3.rephrasing.numbers import plain
 
-_TERM = r"[(|]*-?(?:\d+(?:[.,]\d+)*[A-Za-z]{0,2}|[A-Za-zα-ω]{1,2})(?:\(\w\))?(?![A-Za-z\d])[)|]*"
+_TERM = r"[(|]{0,4}-?(?:\d+(?:[.,]\d+)*[A-Za-z]{0,2}|[A-Za-zα-ω]{1,2})(?:\(\w\))?(?![A-Za-z\d])[)|]*"
 _BARE = re.compile(rf"(?<![\w\\]){_TERM}(?: ?(?:[<>!]=|[-+−*×·/÷^=<>≤≥≠]) ?{_TERM}|(?<=\))(?=\(){_TERM})+")
 _RELATION = re.compile("[=<>≤≥≠]")
 _OPERATOR = re.compile(r"[-+*/^=<>≤≥≠]|\\(?:frac|sqrt|sum|prod|int|lim|in|subset)")

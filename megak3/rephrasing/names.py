@@ -64,11 +64,13 @@ def names(text: str) -> Names:
 
 def unbacked(stated: Names, *others: Names) -> list[str]:
     def backed(word: str, other: Names) -> bool:
-        spelled_out = any(word == short for _, short in other.initials)
-        shortened = any(word == part and short in other.firm for part, short in stated.initials)
-        return spelled_out or shortened or not other.words.isdisjoint(_forms(word))
+        return (
+            not other.words.isdisjoint(_forms(word))
+            or any(word == short for _, short in other.initials)
+            or any(word == part and short in other.firm for part, short in stated.initials)
+        )
 
-    return list(dict.fromkeys(x for x in stated.firm if not any(backed(x, other) for other in others)))
+    return [x for x in dict.fromkeys(stated.firm) if not any(backed(x, other) for other in others)]
 
 
 def exchanged(source: Names, reply: Names) -> tuple[list[str], list[str]]:

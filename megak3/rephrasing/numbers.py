@@ -53,10 +53,10 @@ _NUMBER = re.compile(
     r"(?P<money>[$€£¥])?(?P<share>百分之)?(?:"
     r"(?P<dotted>\d+(?:\.\d+){2,})"
     r"|(?P<digits>(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.)\]])\.\d+)(?:e(?P<power>[-+]?\d{1,3})\b)?"
-    rf"(?P<scale>(?:[\s-]?{_SCALE}| ?[百千万亿](?![米克瓦分]))+|(?(money)[kmb]\b|(?!)))?"
+    rf"(?P<scale>(?:[\s-]?{_SCALE}| ?[百千万亿](?![米克瓦分])){{1,3}}|(?(money)[kmb]\b|(?!)))?"
     rf"|\b(?P<words>(?:{_BELOW_100}|(?:half )?a(?= {_SCALE})|{_SCALE})"
-    rf"(?:(?: and a half)?[\s-]{_SCALE}(?:(?<!dozen)(?: and)?[\s-]{_BELOW_100})?)*(?: and a half)?)"
-    r"|(?P<han>(?![万亿])(?:(?!千[米克瓦])[零〇一二两三四五六七八九十百千万亿])+)"
+    rf"(?:(?: and a half)?[\s-]{_SCALE}(?:(?<!dozen)(?: and)?[\s-]{_BELOW_100})?){{0,9}}(?: and a half)?)"
+    r"|(?P<han>(?![万亿])(?:(?!千[米克瓦])[零〇一二两三四五六七八九十百千万亿]){1,40})"
     r")(?P<percent>\s?\\?%|[\s-]?per\s?cent\b)?",
     re.I,
 )

@@ -43,7 +43,7 @@ RULES = (
     "Use your own words, in the same language as the text. Keep every fact, name and number, and add none. "
     "Copy formulas and code exactly. Reply with the new text alone."
 )
-GO_ON = "Your rewriting of the earlier part ends as follows. Go on from it, and do not repeat it."
+GO_ON = "Your rewriting of the part before the text ends as follows. Go on from it, and do not repeat it."
 VERIFY = (
     "<original>\n{source}\n</original>\n\n<rewriting>\n{reply}\n</rewriting>\n\n"
     "Does the rewriting state the same facts as the original, with none added, left out, negated or given "
@@ -78,4 +78,4 @@ def choose(
 
 def request(instruction: str, chunk: str, context: str) -> str:
     before = f"{GO_ON}\n<before>\n{context}\n</before>\n\n" if context else ""
-    return f"{instruction} {RULES}\n\n{before}<text>\n{chunk}\n</text>"
+    return f"{instruction} {RULES}\n\n{before}The text:\n\n{chunk}"  # small models would copy tags

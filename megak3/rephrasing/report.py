@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from textwrap import indent
 
+from megak3.data.agreement import warn
 from megak3.rephrasing.store import Store, read
 
 _EXAMPLES = 3  # of each reason
@@ -28,6 +29,8 @@ def write_report(store: Store, shards: int) -> Report:
         if not store.file("tally", shard).exists():
             continue
         tally = next(read(store.file("tally", shard)))
+        if tally["accepted"] and not store.texts(shard).exists():
+            warn(f"{store.texts(shard)} was written, but is gone; only a new --out makes it again")
         report.accepted += tally["accepted"]
         report.given_up.update(tally["given_up"])
         report.replies.update(tally["replies"])

@@ -16,7 +16,6 @@ Ask = Callable[[str, int], Completion]
 """Gives the reply to a prompt under a seed."""
 
 _THOUGHT = re.compile(r"\A\s*<think>.*?</think>", re.S)  # which a server without a reasoning parser leaves in
-_WRAPPED = re.compile(r"\A<text>(.*)</text>\Z", re.S)
 
 
 @dataclass(frozen=True)
@@ -67,14 +66,16 @@ def rewrite(document: str, number: int, settings: Settings, ask: Ask) -> Version
     for place, chunk in enumerate(filter(str.strip, split(document, settings.chunk_size)), 1):
         part = chunk = chunk.strip("\r\n").rstrip()
         if has_prose(chunk):
+            replies = set[str]()
             for attempt in range(settings.attempts):
                 seed = int(digest(f"{identity} {number} {place} {attempt}")[:7], 16)
                 part, fault = _attempt(chunk, context, instruction, settings, ask, seed)
                 if not fault:
                     break
                 version.rejected.append(Rejected(*fault, place, chunk, part))
-            else:
-                return version
+                if part in replies or attempt + 1 == settings.attempts:  # a greedy server repeats itself
+                    return version
+                replies.add(part)
             rewritten = True
         parts.append(part)
         context = _end(f"{context}\n\n{part}", settings.chunk_size // 2)
@@ -97,7 +98,7 @@ def _attempt(
         return "", Rejection("refused request", reply)
     if finish == "length":
         return reply, Rejection("cut off", f"by --max-tokens {settings.max_tokens} or the server's context")
-    reply = _WRAPPED.sub(r"\1", _THOUGHT.sub("", reply).strip()).strip()
+    reply = _THOUGHT.sub("", reply).strip()
     told = f"{prompts.GO_ON} {instruction} {prompts.RULES}"
     fault = check(chunk, reply, context=context, instruction=told, skip=settings.skip_checks)
     if settings.verify and not fault:

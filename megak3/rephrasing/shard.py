@@ -5,12 +5,12 @@ import logging
 import threading
 from collections import Counter, deque
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from megak3.endpoint import Completion, Endpoint, EndpointError
+from megak3.endpoint import Completion, Endpoint, EndpointError, RateLimited
 from megak3.errors import DataError, Megak3Error
 from megak3.rephrasing.rewrite import Settings, Version, digest, rewrite
 from megak3.rephrasing.store import Store, read, write
@@ -28,6 +28,19 @@ class Job:
     settings: Settings
     endpoint: Endpoint
     min_accepted: float
+    recent: deque[str] = field(default_factory=lambda: deque(maxlen=_WINDOW))
+    """Why each of a worker's last versions was given up, or "". It outlasts a shard, which may have few."""
+
+    def send(self, prompt: str, seed: int, retries: int) -> Completion:
+        body = {"temperature": self.settings.temperature, "seed": seed, **self.settings.extra_body}
+        body = {key: value for key, value in body.items() if value is not None}
+        return replace(self.endpoint, settings=body, retries=retries).ask(
+            [{"role": "user", "content": prompt}]
+        )
+
+    def try_server(self) -> None:
+        if (reply := self.send("Say OK.", 0, min(3, self.endpoint.retries))).finish == "refused":
+            raise EndpointError(f"{self.endpoint.url} refuses even a trivial request: {reply.text}")
 
 
 def run_shard(job: Job, number: int) -> None:
@@ -71,9 +84,8 @@ class _Shard:
         self.documents = list(read(job.store.file("input", number)))
         self.tasks = [(x, y) for x in range(len(self.documents)) for y in range(job.settings.versions)]
         self.finished: dict[tuple[int, int], Version] = {}
-        self.recent = deque[str](maxlen=_WINDOW)  # why each was given up, or ""
         self.failure: EndpointError | None = None
-        self.failures = 0
+        self.failures = self.answers = 0
         self.halt: BaseException | None = None
         self.lock = threading.Lock()
 
@@ -130,10 +142,10 @@ class _Shard:
             self.finished[task] = version
             if version.text is None and version.rejected[-1].reason == "no prose":
                 return  # it cost nothing
-            self.recent.append(version.rejected[-1].reason if version.text is None else "")
-            accepted, count = self.recent.count(""), len(self.recent)
+            self.job.recent.append(version.rejected[-1].reason if version.text is None else "")
+            accepted, count = self.job.recent.count(""), len(self.job.recent)
             if count >= _FIRST_LOOK and accepted < self.job.min_accepted * count and not self.halt:
-                reason = Counter(filter(None, self.recent)).most_common(1)[0][0]
+                reason = Counter(filter(None, self.job.recent)).most_common(1)[0][0]
                 self.halt = Megak3Error(
                     f"stopped early: only {accepted} of the last {count} versions were accepted, and the "
                     f"commonest reason is: {reason}. Read the report, then try another model or other "
@@ -144,32 +156,28 @@ class _Shard:
         key = digest(f"{document} {seed} {prompt}")[:32]
         if reply := self.journal.replies.get(key):
             return reply
-        if self.halt:
-            raise _Halted
-        try:
-            reply = self._send(prompt, seed, self.job.endpoint.retries)
-        except EndpointError as error:
-            self._require_server(str(error))
-            raise
+        while reply is None:
+            if self.halt:
+                raise _Halted
+            answers = self.answers
+            try:
+                reply = self.job.send(prompt, seed, self.job.endpoint.retries)
+            except EndpointError as error:
+                # Under a rate limit that others get through, its turn will come.
+                if not isinstance(error, RateLimited) or self.answers == answers:
+                    self._require_server(str(error))
+                    raise
         if reply.finish == "refused":
             self._require_server(f"{self.job.endpoint.url} refuses every request: {reply.text}")
-        self.failures = 0
+        self.failures, self.answers = 0, self.answers + 1
         self.journal.add(key, reply)
         return reply
 
-    def _send(self, prompt: str, seed: int, retries: int) -> Completion:
-        settings = self.job.settings
-        body = {"temperature": settings.temperature, "seed": seed, **settings.extra_body}
-        body = {key: value for key, value in body.items() if value is not None}
-        endpoint = replace(self.job.endpoint, settings=body, retries=retries)
-        return endpoint.ask([{"role": "user", "content": prompt}])
-
     def _require_server(self, problem: str) -> None:
-        """A trivial request tells a fault of the server, the key or a setting from one of the document."""
+        """Tells a fault of the server, the key or a setting from one of the document."""
         with suppress(EndpointError):
-            retries = min(2, self.job.endpoint.retries)
-            if not self.halt and self._send("Say OK.", 0, retries).finish != "refused":
-                return
+            if not self.halt:
+                return self.job.try_server()
         self._server_failed(problem)
         raise _Halted
 

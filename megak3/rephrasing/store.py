@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from megak3.data.records import Reader
 from megak3.errors import ConfigError, DataError
 from megak3.rephrasing.rewrite import Settings
 
+_BAD_SHOWN = 10
 VERSION = 1
 """Of the files, and of the chunks, prompts and checks behind them."""
 
@@ -47,7 +48,7 @@ class Store:
         self, paths: Sequence[Path], reader: Reader, identity: dict[str, Any], shard_size: int, _: int
     ) -> None:
         """Reads all input into shards, so that a bad record shows before any request is paid for."""
-        size, counts = 0, {"documents": 0, "empty": 0, "shards": 0}
+        size, counts = 0, {"documents": 0, "empty": 0, "bad": 0, "shards": 0}
 
         def shard_of(record: dict[str, Any]) -> int:
             nonlocal size
@@ -110,6 +111,14 @@ def read(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _documents(paths: Sequence[Path], reader: Reader, counts: dict[str, int]) -> Iterator[dict[str, Any]]:
+    def skip(error: DataError) -> None:
+        nonlocal number
+        number, counts["bad"] = number + 1, counts["bad"] + 1  # the others keep their numbers
+        if counts["bad"] <= _BAD_SHOWN and on_bad:
+            on_bad(error)
+
+    if on_bad := reader.on_bad:
+        reader = replace(reader, on_bad=skip)
     for path in paths:
         number, pieces = 0, []
         with path.open("rb") as file:
