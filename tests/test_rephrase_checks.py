@@ -29,6 +29,7 @@ def reason(source, reply, **options):
     fog.[12] = fog; 三百零五人 = 305人; 5万人 = 50,000人; 百分之二十 = 20%; 二〇〇八年 = 2008年; １２ = 12
     零下5度 = -5度; 5千米 = 5 km; 十分冷 = 很冷; Europe = Europeans; China = Chinese goods; Dr. Ito = Ito's
     NASA = Nasa; the World Health Organization = the WHO; rain. Storms came = rain. Gales came
+    Belgian = from Belgium; $a \\div b$ = $a/b$
     $5 and $10 = 5 and 10 dollars; $x \\cdot y$ = \\[ x \\times y \\]; 1 = 1 (1st)""".replace(
         "\n", ";"
     ).split(";"),
@@ -93,6 +94,7 @@ def test_replies_that_are_no_rewriting():
     for expected, reply in [
         (None, good),
         (None, f"Step 1: read the log.\n\n(2) Look closely.\n3) {good}"),
+        (None, f"Okay, class.\n### Step 1\n{good}"),
         ("copy", source.upper()),
         ("copy", f"{source} So it was."),
         ("refusal", "I'm sorry, but I can't help with that."),

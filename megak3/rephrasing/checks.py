@@ -24,11 +24,12 @@ _SIGNS = {
     "garbled": r"[\x00-\x08\x0e-\x1f\ud800-\udfff\ufffd]|<\|\w+\|>|</?think>",
     "refusal": r"\A.{0,80}\bI(?: a|['’])m (?:sorry|unable|not able)|\bas an AI\b|\A.{0,20}(?:抱歉|我无法)"
     r"|\A.{0,80}\bI (?:can['’]?t|cannot|won['’]t|will not) (?:help|assist|re|comply|do|provide|fulfil)",
-    "preamble": r"\A\W*(?:sure|certainly|of course|okay|absolutely|好的|当然)[,!.，！]"
-    rf"|\A\W*(?:here(?: is| are|['’]s)|below is)\b[^.\n]{{0,80}}(?:\b{_TEXT}\b|:\s*\n)|\A\W*以下是"
+    "preamble": r"\A\W*(?:sure|certainly|of course|absolutely|好的|当然)[,!.，！]"
+    rf"|\A\W*(?:okay, )?(?:here(?: is| are|['’]s)|below is)\b[^.\n]{{0,80}}(?:\b{_TEXT}\b|:\s*\n)|\A\W*以下是"
     rf"|\b(?:re(?:written|phrased|vised)|paraphrased|original|source) {_TEXT}\b"
     r"|\blet me know if\b|\bI hope (?:this|that) helps|\bI(?: have|['’]ve) (?:re(?:writ|phras)|kept)|改写后",
-    "leaked prompt": r"</?before>|\bthe text:|\b(?:rewrite|rephrase) (?:the|this) text|\b(?:my|your) own words",
+    "leaked prompt": r"</?before>|\bthe text:|\b(?:rewrite|rephrase) (?:the|this) text"
+    r"|\b(?:my|your) own words",
 }
 
 

@@ -27,7 +27,7 @@ _WORD = re.compile(r"《[^》\n]{1,40}》|[^\W\d_\u2e80-\ud7ff]+")  # Chinese ha
 _OPENING = re.compile(rf"{FULL_STOP}|[!?:\n。“‘|•—]|(?<!\S)[\"']|\s[-–]\s|\d[.)]")
 _HEADING = re.compile(r"^[ \t]*#+ .*|^[ \t>*\d.-]*\*\*[^*\n]+(?::\*\*|\*\*:|\*\*[ \t]*$)", re.M)
 _INFLECTED = re.compile("(?:[^siu]s|ly|ing|ed|ion)$")
-_ENDINGS = {"s": [""], "n": [""], "an": ["", "o"], "ian": ["", "a", "y"], "i": [""], "ese": ["", "a"]}
+_ENDINGS = {"s": [""], "n": [""], "an": ["", "o"], "ian": ["", "a", "y", "ium"], "i": [""], "ese": ["", "a"]}
 
 
 class Names(NamedTuple):

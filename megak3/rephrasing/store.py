@@ -111,6 +111,8 @@ def read(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _documents(paths: Sequence[Path], reader: Reader, counts: dict[str, int]) -> Iterator[dict[str, Any]]:
+    number = 0
+
     def skip(error: DataError) -> None:
         nonlocal number
         number, counts["bad"] = number + 1, counts["bad"] + 1  # the others keep their numbers
