@@ -12,7 +12,7 @@ from megak3.rephrasing.prompts import RULES, STYLES, VIEWPOINTS, choose
 from tests.rewritings import measure
 
 SOURCE = "The old harbour records mention {} near the end of the long winter voyage."
-REPLY = "Late in that winter voyage, say the harbour records, there was {} at sea."
+REPLY = "Late in that long winter voyage, say the harbour records, there was {} at sea."
 
 
 def reason(source, reply, **options):
@@ -110,9 +110,16 @@ def test_replies_that_are_no_rewriting():
         ("too short", "Fog came."),
         ("too short", ""),
         ("too long", good + "".join(f" {x}{y}" for x in "abcdefghijklmnop" for y in "abcdefghijk")),
-        ("unrelated", "Bread needs flour, water and salt, and rises best in a warm kitchen."),
+        (
+            "invented content",
+            f"{good} Sailors sang merry songs, mended boots, carved toys, traded gossip, brewed "
+            "cider, smoked herring, wrote letters, played cards, painted doors.",
+        ),
+        ("dropped content", "Bread needs flour, water and salt, and rises best in a warm kitchen."),
     ]:
         assert reason(source, reply, context=before, instruction=RULES) == expected, reply
+    more = "Merchants inland waited anxiously for salted fish, timber, rope and tar."
+    assert check(f"{before} {source} {more}", f"{good} {before}", skip=("copy",)) == ("dropped content", more)
     quoted = 'She wrote "I am sorry" on the original text, and posted it.'
     assert check(quoted, 'On the original text went the words "I am sorry", and then she posted it.') is None
 

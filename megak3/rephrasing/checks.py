@@ -8,12 +8,14 @@ from typing import Literal, NamedTuple
 from megak3.rephrasing import formulas, names, numbers
 from megak3.rephrasing.chunks import LITERAL
 
-Check = Literal["numbers", "names", "formulas", "copy", "length"]
+Check = Literal["numbers", "names", "formulas", "content", "copy", "length"]
 """Those that a user may turn off."""
 
 _SHORTEST, _LONGEST, _SLACK = 0.5, 2.5, 200  # times the source's characters, and characters on top
-_COPIED = 0.8  # of the source's runs of five words
-_RELATED = 0.25  # of the source's longer words
+_COPIED = 0.6  # of either text's runs of five words
+_KEPT, _KEPT_OF_SENTENCE = 0.4, 0.15  # of the source's longer words
+_OWN = 0.33  # of the reply's longer words
+_TOPIC = 8  # longer words, below which a share of them says nothing
 _FEWEST_WORDS = 5
 
 _HAN = "\u3040-\u30ff\u3400-\u9fff"
@@ -59,7 +61,7 @@ def check(
             if lost and new:
                 return Rejection(f"altered {kind}", f"lost {lost}; gained {new}")
             return Rejection(f"{'dropped' if lost else 'invented'} {kind}", lost or new)
-    return None
+    return None if "content" in skip else next(_faults_of_content(source, reply, context), None)
 
 
 def _differences(source: str, reply: str, context: str) -> Iterator[tuple[str, list[str], list[str]]]:
@@ -98,10 +100,24 @@ def _faults_of_form(
         yield Rejection("too short", sizes)
     if "length" not in skip and len(reply) > _LONGEST * len(source) + _SLACK:
         yield Rejection("too long", sizes)
-    if "copy" not in skip and (share := _share(set(_runs(old, 5)), set(_runs(new, 5)))) >= _COPIED:
-        yield Rejection("copy", f"{share:.0%} of the source's runs of five words")
-    if len(topic := _topic(old)) >= 8 and (share := _share(topic, _topic(new))) < _RELATED:
-        yield Rejection("unrelated", f"{share:.0%} of the source's words")
+    old_short, new_short = set(_runs(old, 5)), set(_runs(new, 5))
+    share = max(_share(old_short, new_short), _share(new_short, old_short))
+    if "copy" not in skip and share >= _COPIED:
+        yield Rejection("copy", f"{share:.0%} of the runs of five words are the same")
+
+
+def _faults_of_content(source: str, reply: str, context: str) -> Iterator[Rejection]:
+    """Shared words are weak evidence, so these find only a reply that has strayed far."""
+    old, new = _topic(source), _topic(reply)
+    if len(old) >= _TOPIC and (share := _share(old, new)) < _KEPT:
+        yield Rejection("dropped content", f"only {share:.0%} of the source's words are left")
+    for sentence in re.split(r"(?<=[.!?])\s|[。！？]|\n\n", LITERAL.sub(" ", source)):
+        if len(topic := _topic(sentence)) >= _TOPIC and _share(topic, new) < _KEPT_OF_SENTENCE:
+            yield Rejection("dropped content", sentence[:200])
+    # Explaining a formula takes words that its source never had.
+    share = _share(new, old | _topic(context))
+    if len(old) >= _TOPIC and share < _OWN and not (LITERAL.search(source) or "=" in source):
+        yield Rejection("invented content", f"only {share:.0%} of its words are the source's")
 
 
 def _words(text: str) -> list[str]:
@@ -113,8 +129,9 @@ def _runs(words: list[str], length: int) -> Counter[tuple[str, ...]]:
     return Counter(zip(*(words[start:] for start in range(length)), strict=False))
 
 
-def _topic(words: list[str]) -> set[str]:
-    return {word[:5] for word in words if word not in names.COMMON and (len(word) > 3 or not word.isascii())}
+def _topic(text: str) -> set[str]:
+    """The longer words, without their endings."""
+    return {x[:5] for x in _words(text) if x not in names.COMMON and (len(x) > 3 or not x.isascii())}
 
 
 def _share(whole: set, other: set) -> float:

@@ -65,7 +65,8 @@ _RANGE = re.compile(r"\s?(?:[-–—~至到]|to|and|or)\s?")
 _OPERAND = re.compile(rf"(?:[\d)$]|\b[a-z]|\b{_BELOW_100}|plus or) $", re.I)
 # List numbering, the steps of a note, and footnote marks.
 _LABEL = re.compile(
-    r"^[ \t>#*_-]*\(?\d{1,2}(?:[.)](?=[\s*])|、)|\b(?:step|note|part|question) \d{1,2}(?=\**(?:[:.)]| [-–—] |$))"
+    r"^[ \t>#*_-]*\(?\d{1,2}(?:[.)](?=[\s*])|、)"
+    r"|\b(?:step|note|part|question) \d{1,2}(?=\**(?:[:.)]| [-–—] |$))"
     r"|(?<=[.,;:])\[\d{1,3}\]|(?<=[:;,] )(?:and )?\(\d\)|(?<=\d):00\b",
     re.I | re.M,
 )
