@@ -286,6 +286,17 @@ def test_bad_input_is_named_before_any_request(job, tmp_path):
     assert [x["text"] for x in job.texts()] == [faithful(sentence(n)) for n in (7, 8)]
 
 
+def test_a_curated_folders_validation_side_is_rephrased_only_by_name(job, tmp_path):
+    (held_out := tmp_path / "curated/valid").mkdir(parents=True)
+    job.file.rename(held_out / "0.jsonl")
+    marker = {"version": 1, "field": "text", "image_field": None, "train": [], "valid": ["valid/0.jsonl"]}
+    held_out.with_name("curated.json").write_text(json.dumps(marker))
+    job.file = held_out.parent
+    assert "would leak into training" in job.fails() and not job.prompts
+    job.file = held_out
+    assert "Accepted 6 of 6" in job.run()
+
+
 def test_own_styles_further_keys_and_the_models_verdict(job, tmp_path):
     (tmp_path / "styles.jsonl").write_text('\ufeff{"name": "log", "prompt": "Make it a {log}."}\r\n')
     verdicts = {102: "NO: it is negated.", 103: "Perhaps"}

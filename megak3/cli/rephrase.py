@@ -115,6 +115,12 @@ def rephrase(
         raise ConfigError(f"--out {out} is within the input {inside[0]}; name a folder outside it")
     (store := Store(out.absolute())).require_own()
     paths = find_files(files, glob)
+    for folder in sorted({path.parent for path in {*paths} - {*files}} - {*files}):
+        if folder.name == "valid" and folder.with_name("curated.json").exists():
+            raise ConfigError(
+                f"{folder} is held out, and its rephrasings would leak into training; "
+                f"give {folder.with_name('train')} as the input"
+            )
     reader = Reader(field, document, format, _skipped if skip_bad else None, image_field=None)
     job = Job(store, settings, server, min_accepted)
     # Before a mistyped --model is recorded. A cluster's workers may reach a server that this node cannot.
