@@ -29,7 +29,7 @@ def reason(source, reply, **options):
     fog.[12] = fog; 三百零五人 = 305人; 5万人 = 50,000人; 百分之二十 = 20%; 二〇〇八年 = 2008年; １２ = 12
     零下5度 = -5度; 5千米 = 5 km; 十分冷 = 很冷; Europe = Europeans; China = Chinese goods; Dr. Ito = Ito's
     NASA = Nasa; the World Health Organization = the WHO; rain. Storms came = rain. Gales came
-    Belgian = from Belgium; $a \\div b$ = $a/b$
+    19 082 000 = 19,082,000; May 5 300 men = 300 men on May 5; Belgian = from Belgium; $a \\div b$ = $a/b$
     $5 and $10 = 5 and 10 dollars; $x \\cdot y$ = \\[ x \\times y \\]; 1 = 1 (1st)""".replace(
         "\n", ";"
     ).split(";"),

@@ -75,6 +75,8 @@ _LABEL = re.compile(
 def plain(text: str) -> str:
     """One spelling for full-width digits, raised digits and the spaces or braces between thousands."""
     text = re.sub(r"(?<=\d)(?:[\u00a0\u2009\u202f]|\{,\}|\\,)(?=\d{3}(?!\d))", ",", text)
+    # An ordinary space may also part two numbers, as in "on May 5 300 men".
+    text = re.sub(r"\b\d{1,3}(?:(?: \d{3}){2,}| 0\d\d)\b", lambda x: x[0].replace(" ", ","), text)
     text = re.sub("[⁻⁰¹²³⁴-⁹]+", r"^\g<0>", re.sub("[¼-¾⅐-⅞]", r" \g<0>", text))
     return unicodedata.normalize("NFKC", text.replace("，", ", "))
 
