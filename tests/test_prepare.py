@@ -14,7 +14,9 @@ import pytest
 import tyro
 
 from megak3.cli.prepare import prepare
-from megak3.data import DataConfig, load_tokenizer, open_train
+from megak3.data import Corpus, DataConfig, load_tokenizer, open_train
+from megak3.data.prepare import Tally, prepare_corpus
+from megak3.data.records import Reader
 from megak3.errors import ConfigError, DataError
 from tests.test_data_tokenizer import write_json, write_tiktoken
 
@@ -109,7 +111,7 @@ def test_text_in_any_form_gives_the_same_tokens(run, unit, expected):
 
 def test_a_long_text_stays_one_document(run, monkeypatch, tmp_path):
     monkeypatch.setattr("megak3.data.records.PIECE", 7)
-    monkeypatch.setattr("megak3.data.prepare._CHUNK", 200)
+    monkeypatch.setattr("megak3.data.prepare.tokenise._CHUNK", 200)
     texts = ["".join("x" * (n * k % 23) + "\n" for n in range(1, 20)) for k in (1, 2, 3, 5)]
     files = {f"{n}.txt": text.encode() for n, text in enumerate(texts)}
     kept, held = run(files, valid_fraction=0.5), documents(tmp_path / "out/c.v1.valid")
@@ -142,7 +144,7 @@ def test_choice_of_format(run):
 
 
 def test_the_output_trains(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("megak3.data.prepare._CHUNK", 300)
+    monkeypatch.setattr("megak3.data.prepare.tokenise._CHUNK", 300)
     texts = [f"hello {n} <|open|>" + " it's" * (n % 7) for n in range(100)]
     spec = str(write_tiktoken(tmp_path / "tiktoken.model"))
     tokenizer, prefix = load_tokenizer(spec), str(tmp_path / "out/c.v1")
@@ -189,7 +191,7 @@ def snapshot(folder):
 @pytest.mark.parametrize(("name", "content", "message"), BAD_FILES, ids=[case[2] for case in BAD_FILES])
 def test_bad_input_is_located_and_changes_nothing(run, tmp_path, monkeypatch, name, content, message):
     monkeypatch.setattr("megak3.data.records.MAX_RECORD", 4000)
-    monkeypatch.setattr("megak3.data.prepare._CHUNK", 1)
+    monkeypatch.setattr("megak3.data.prepare.tokenise._CHUNK", 1)
     run({"old.txt": b"old"})
     before = snapshot(tmp_path / "out")
     with pytest.raises(DataError, match=message):
@@ -251,7 +253,7 @@ def test_requests_that_cannot_work(run, tmp_path):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
 def test_memory_does_not_grow_with_the_input(tmp_path, monkeypatch, name):
-    for constant in ("records.PIECE", "prepare._CHUNK", "corpus._BLOCK"):
+    for constant in ("records.PIECE", "prepare.tokenise._CHUNK", "corpus._BLOCK"):
         monkeypatch.setattr(f"megak3.data.{constant}", 1 << 12)
     monkeypatch.setattr("megak3.data.checksums.CHUNK", 1 << 14)
     peaks = []
@@ -262,3 +264,15 @@ def test_memory_does_not_grow_with_the_input(tmp_path, monkeypatch, name):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.5 * peaks[1]
+
+
+def test_the_function_writes_what_the_command_does(tmp_path):
+    (source := tmp_path / "a.jsonl").write_text('{"text": "ab"}\n{"text": ""}\nbad\n{"text": "c"}\n')
+    bad, tallies = [], []
+    reader, tokenizer = Reader("text", "file", on_bad=bad.append), load_tokenizer("bytes")
+    (prefix,) = prepare_corpus(
+        [source], tmp_path / "out", reader=reader, tokenizer=tokenizer, on_progress=tallies.append
+    )
+    assert Corpus(prefix).tokens.tolist() == [97, 98, 257, 99, 257]
+    assert len(bad) == 1 and "line 3" in str(bad[0])
+    assert tallies[-1] == Tally(source.stat().st_size, 1)

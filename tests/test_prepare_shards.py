@@ -18,13 +18,14 @@ import pytest
 from PIL import Image
 
 from megak3.cli.prepare import prepare
-from megak3.data import Corpus, CorpusWriter, load_tokenizer, prepare_steps
+from megak3.data import Corpus, CorpusWriter, load_tokenizer
 from megak3.data.images import ImageWriter
-from megak3.data.parts import Part, cut, shard_size
-from megak3.data.prepare import encode_piece
+from megak3.data.prepare import steps as prepare_steps
+from megak3.data.prepare.parts import Part, cut, shard_size
+from megak3.data.prepare.tokenise import encode_piece
+from megak3.data.prepare.workspace import Workspace
 from megak3.data.records import Reader
 from megak3.data.shards import Executor
-from megak3.data.workspace import Workspace
 from megak3.errors import DataError
 from tests.test_prepare import as_bytes, documents, jsonl
 from tests.test_shards import slurm  # noqa: F401
@@ -35,11 +36,11 @@ ROOT = Path(__file__).parent.parent
 @pytest.fixture
 def small(monkeypatch):
     """Shards of 2 KiB, and ranges of 16 KiB."""
-    monkeypatch.setattr("megak3.data.parts.SMALLEST", 2048)
-    monkeypatch.setattr("megak3.data.parts._FILE_COST", 100)
-    monkeypatch.setattr("megak3.data.prepare_job._TRIFLE", 0)
-    monkeypatch.setattr("megak3.data.prepare._CHUNK", 900)
-    monkeypatch.setattr("megak3.data.shard_index._BLOCK", 5)
+    monkeypatch.setattr("megak3.data.prepare.parts.SMALLEST", 2048)
+    monkeypatch.setattr("megak3.data.prepare.parts._FILE_COST", 100)
+    monkeypatch.setattr("megak3.data.prepare.job._TRIFLE", 0)
+    monkeypatch.setattr("megak3.data.prepare.tokenise._CHUNK", 900)
+    monkeypatch.setattr("megak3.data.prepare.shard_index._BLOCK", 5)
     monkeypatch.setattr("megak3.data.checksums.CHUNK", 1 << 14)
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
 
@@ -127,7 +128,7 @@ def write_in_one_pass(prefix, pieces, tokenizer):
 @pytest.mark.parametrize("seed", range(6))
 def test_joined_shards_are_what_one_writer_writes(small, source, tmp_path, monkeypatch, seed):
     monkeypatch.setattr("megak3.data.records.PIECE", 500)
-    monkeypatch.setattr("megak3.data.shard_index.EXACT", 0 if seed == 5 else 10**6)
+    monkeypatch.setattr("megak3.data.prepare.shard_index.EXACT", 0 if seed == 5 else 10**6)
     write_mixed(source, random.Random(seed))
     out, tokenizer = run(source, valid_fraction=0.3 * (seed % 2)), load_tokenizer("bytes")
     held, sides = documents(f"{out}.valid") if seed % 2 else [], {"c": [], "c.valid": []}
@@ -154,8 +155,8 @@ def test_workers_and_shards_change_no_conversation(source, monkeypatch, capsys, 
         record["thinking"], record["reasoning_effort"] = False, "low"
     (source / "a.jsonl").write_text("".join(json.dumps(x) + "\n" for x in records))
     whole = run(source, "whole", valid_fraction=0.2, **{kind: True})
-    monkeypatch.setattr("megak3.data.parts.SMALLEST", 2048)
-    monkeypatch.setattr("megak3.data.prepare_job._FEW_RANGES", 0 if kind == "chat" else 99)
+    monkeypatch.setattr("megak3.data.prepare.parts.SMALLEST", 2048)
+    monkeypatch.setattr("megak3.data.prepare.job._FEW_RANGES", 0 if kind == "chat" else 99)
     capsys.readouterr(), caplog.clear()
     out = run(source, valid_fraction=0.2, workers=2 if kind == "chat" else 1, **{kind: True})
     assert files_of(out) == files_of(whole)
@@ -286,7 +287,7 @@ def test_a_late_command_finds_the_job_done(small, source, tokenised, capsys):
 
 def test_a_file_that_changes_under_the_command_is_refused(small, source, monkeypatch):
     (source / "a.jsonl").write_bytes(jsonl(["a 1 "]))
-    monkeypatch.setattr("megak3.data.prepare_job._probe", lambda *_: edit_in_secret(source / "a.jsonl"))
+    monkeypatch.setattr("megak3.data.prepare.job._probe", lambda *_: edit_in_secret(source / "a.jsonl"))
     with pytest.raises(DataError, match=r"a.jsonl changed after the command began"):
         run(source)
 
@@ -376,7 +377,7 @@ def test_sigkill():
 
 @pytest.mark.parametrize("exact", [0, 10**6])
 def test_validation_sees_every_kind_of_periodic_input_and_no_copy_of_training(source, monkeypatch, exact):
-    monkeypatch.setattr("megak3.data.shard_index.EXACT", exact)
+    monkeypatch.setattr("megak3.data.prepare.shard_index.EXACT", exact)
     (source / "a.jsonl").write_bytes(jsonl(f"{'abcd'[n % 4]}{n % 8000}" for n in range(10_000)))
     out = run(source, valid_fraction=0.01)
     held = documents(f"{out}.valid")

@@ -21,6 +21,7 @@ __all__ = ["main"]
 RECIPE_COMMANDS = {
     "train": ("train:train", "Train a recipe, or resume it"),
     "doctor": ("doctor:doctor", "Try a cluster before a run, and measure its network"),
+    "pack": ("pack:pack", "Pack a run's rows ahead of the job"),
     "plan": ("plan:plan", "Predict memory and speed for each layout, with no GPU"),
     "rehearse": ("plan:rehearse", "Run one rank of a large job on one GPU"),
     "profile": ("profile:profile", "Run layouts for a few steps, and rank them"),

@@ -17,7 +17,7 @@ from megak3.data.executors import Executor
 from megak3.errors import ConfigError, DataError
 
 if TYPE_CHECKING:
-    from megak3.data.prepare_job import Prepared
+    from megak3.data.prepare.job import Prepared
 
 _BYTES_PER_WORKER = 8_000_000  # less input than this does not repay starting a process
 _CLUSTER_WORKERS = 64
@@ -73,9 +73,9 @@ def prepare(
     """
     from megak3.data import load_tokenizer
     from megak3.data.inputs import find_inputs
-    from megak3.data.parts import whole_files
-    from megak3.data.prepare import BAD_SHOWN, first_records
-    from megak3.data.prepare_job import prepare_corpus
+    from megak3.data.prepare.job import run_job
+    from megak3.data.prepare.parts import whole_files
+    from megak3.data.prepare.tokenise import BAD_SHOWN, first_records
     from megak3.data.preview import preview
     from megak3.data.records import Reader
 
@@ -109,7 +109,7 @@ def prepare(
             raise DataError("the files hold no record to show")
         return
     with unwinding_on_sigterm(), _progress() as on_progress:
-        prepared = prepare_corpus(
+        prepared = run_job(
             parts,
             out,
             reader=reader,
@@ -141,7 +141,7 @@ def prepare(
 
 
 def _describe(prepared: "Prepared", kind: str | None, fraction: float) -> None:
-    from megak3.data.publish import receipt_of
+    from megak3.data.prepare.publish import receipt_of
 
     prefixes, summary, up_to_date = prepared
     out, verb = prefixes[0], "Kept" if up_to_date else "Wrote"

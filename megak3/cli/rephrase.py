@@ -10,7 +10,8 @@ from typing import Any, Literal
 import tyro
 
 from megak3.cli.tables import print_table
-from megak3.data.records import Format, Reader, TextUnit, find_files
+from megak3.data.inputs import training_files
+from megak3.data.records import Format, Reader, TextUnit
 from megak3.data.shards import Executor, run_shards
 from megak3.endpoint import Endpoint
 from megak3.errors import ConfigError, DataError
@@ -114,13 +115,7 @@ def rephrase(
     if inside := [path for path in files if out.resolve().is_relative_to(path.resolve())]:
         raise ConfigError(f"--out {out} is within the input {inside[0]}; name a folder outside it")
     (store := Store(out.absolute())).require_own()
-    paths = find_files(files, glob)
-    for folder in sorted({path.parent for path in {*paths} - {*files}} - {*files}):
-        if folder.name == "valid" and folder.with_name("curated.json").exists():
-            raise ConfigError(
-                f"{folder} is held out, and its rephrasings would leak into training; "
-                f"give {folder.with_name('train')} as the input"
-            )
+    paths = training_files(files, glob, "rephrasings")
     reader = Reader(field, document, format, _skipped if skip_bad else None, image_field=None)
     job = Job(store, settings, server, min_accepted)
     # Before a mistyped --model is recorded. A cluster's workers may reach a server that this node cannot.

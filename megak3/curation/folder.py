@@ -10,7 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from megak3.curation.scan import durable, images_changed
+from megak3.curation.scan import images_changed
+from megak3.data.shards import durable
 from megak3.errors import ConfigError, DataError
 
 VERSION = 1

@@ -13,7 +13,8 @@ import numpy as np
 
 from megak3.curation.matching import EXACT, IMAGES, NEAR, TRAIN, VALID
 from megak3.curation.report import Summary
-from megak3.curation.scan import ROW, durable, json_line
+from megak3.curation.scan import ROW, json_line
+from megak3.data.shards import durable
 
 _SPLITS = {TRAIN: "train", VALID: "valid"}
 _COPIES = {EXACT: "exact-copy", NEAR: "near-copy", IMAGES: "repeated-images"}

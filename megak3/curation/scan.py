@@ -3,10 +3,8 @@
 import gzip
 import hashlib
 import json
-import os
 import shutil
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -24,6 +22,7 @@ from megak3.curation.words import HASHES, Text, distinct, signature
 from megak3.data.formats import Damaged
 from megak3.data.inputs import stamp
 from megak3.data.records import Reader
+from megak3.data.shards import durable
 from megak3.errors import DataError
 
 _EXCERPT = 120
@@ -70,14 +69,6 @@ class Judge:
 def judge_for(filters: Filters, key: str) -> Judge:
     """Once in a process. `key` changes with the files that `filters` names."""
     return Judge(filters)
-
-
-@contextmanager
-def durable(path: Path) -> Iterator[BinaryIO]:
-    with path.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def json_line(value: Any) -> bytes:

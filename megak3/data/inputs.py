@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megak3.data.agreement import warn
-from megak3.errors import DataError
+from megak3.errors import ConfigError, DataError
 
 _GENERATED = (".bin", ".idx", ".images", ".mask", ".checksums", ".tokenizer", "__pycache__")
 _MARKER, _CURATING = "curated.json", ".curate"
@@ -28,6 +28,17 @@ class Input(NamedTuple):
 def find_files(paths: Sequence[Path], pattern: str) -> list[Path]:
     """The files given, and those in the folders given whose names match, each once and in a fixed order."""
     return [found.path for found in find_inputs(paths, pattern)]
+
+
+def training_files(paths: Sequence[Path], pattern: str, made: str) -> list[Path]:
+    """`find_files`, for a command whose output is trained on. `made` is what it makes of a document."""
+    inputs = find_inputs(paths, pattern)
+    if held := next((x.path.parent for x in inputs if x.valid), None):
+        raise ConfigError(
+            f"{held} is held out, and its {made} would leak into training; "
+            f"give {held.with_name('train')} as the input"
+        )
+    return [x.path for x in inputs]
 
 
 def find_inputs(paths: Sequence[Path], pattern: str, on_bad: OnBad = None) -> list[Input]:

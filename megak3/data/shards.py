@@ -13,14 +13,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import BinaryIO
 
+from megak3.data.agreement import warn
 from megak3.data.executors import Executor
 from megak3.errors import ConfigError, DataError
 
-__all__ = ["Executor", "run_shards"]
+__all__ = ["Executor", "durable", "run_shards"]
 
 _DONE = b"\1"
 _ERRORS_SHOWN = 5
+_SAID_AT_ONCE_FROM = 256  # shards; the end of such a job may be hours away
 
 
 def run_shards(
@@ -57,6 +60,15 @@ def run_shards(
             job.claim(ledger, 0, finished)
         if left := count - finished():
             raise DataError(job.why(left))
+
+
+@contextmanager
+def durable(path: Path) -> Iterator[BinaryIO]:
+    """A file to write, which is synced at the end."""
+    with path.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
 
 
 @dataclass(frozen=True)
@@ -111,6 +123,8 @@ class _Job:
         try:
             self.work(shard)
         except DataError as error:
+            if self.count > _SAID_AT_ONCE_FROM:
+                warn(f"{error}\nThe other shards go on, and a rerun will take up this one")
             failure.write_text(str(error), "utf-8", "backslashreplace")
             return False
         return True

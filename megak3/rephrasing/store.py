@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import groupby
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megak3.data.records import Reader
+from megak3.data.shards import durable
 from megak3.errors import ConfigError, DataError
 from megak3.rephrasing.rewrite import Settings
 
@@ -93,11 +93,10 @@ def identity_of(paths: Sequence[Path], reader: Reader, settings: Settings) -> di
 def write(path: Path, records: Iterable[dict[str, Any]]) -> None:
     """Whole or not at all."""
     partial = path.with_name(f".{path.name}.partial")
-    # Half a surrogate pair, in a rejected reply or a file's name, becomes its JSON escape.
-    with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-        file.flush()
-        os.fsync(file.fileno())
+    with durable(partial) as file:
+        # Half a surrogate pair, in a rejected reply or a file's name, becomes its JSON escape.
+        lines = (json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+        file.writelines(line.encode(errors="backslashreplace") for line in lines)
     partial.replace(path)
 
 

@@ -17,10 +17,10 @@ from megak3.data.chat_format import chat_format
 from megak3.data.corpus import token_dtype
 from megak3.data.formats import Damaged
 from megak3.data.inputs import stamp
-from megak3.data.parts import Lines, Part
 from megak3.data.pictures import Picture, before_reading, picture_ids
+from megak3.data.prepare.parts import Lines, Part
+from megak3.data.prepare.shard_index import TABLES, IndexWriter, appending
 from megak3.data.records import MOST_NOTES, Passage, Reader
-from megak3.data.shard_index import TABLES, IndexWriter, appending
 from megak3.data.tokenizer import Tokenizer
 from megak3.errors import DataError
 

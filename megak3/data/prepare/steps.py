@@ -11,12 +11,14 @@ from pathlib import Path
 
 import numpy as np
 
-from megak3.data import checksums, shard_index
-from megak3.data.join import Join
-from megak3.data.parts import Lines, Part
-from megak3.data.prepare import BAD_SHOWN, Report, tokenise_shard
+from megak3.data import checksums
+from megak3.data.prepare import shard_index
+from megak3.data.prepare.join import Join
+from megak3.data.prepare.parts import Lines, Part
+from megak3.data.prepare.shard_index import Index, appending, choose_exactly, divide
+from megak3.data.prepare.tokenise import BAD_SHOWN, Report, tokenise_shard
 from megak3.data.records import MOST_NOTES, Reader
-from megak3.data.shard_index import Index, appending, choose_exactly, divide
+from megak3.data.shards import durable
 from megak3.data.tokenizer import load_tokenizer
 from megak3.errors import DataError
 
@@ -96,10 +98,8 @@ class Job:
         if 0 < sum(counts) <= shard_index.EXACT:
             hashes = [x.rows("documents", 0, n)["hash"] for x, n in zip(indexes, counts, strict=True)]
             held, parted = choose_exactly(np.concatenate(hashes), int(sum(counts) * self.fraction))
-        with (self.folder / "choice").open("wb") as file:
+        with durable(self.folder / "choice") as file:
             np.savez(file, held=held, parted=parted, firsts=np.cumsum([0, *counts]))
-            file.flush()
-            os.fsync(file.fileno())
 
     def divide(self, number: int) -> None:
         with np.load(self.folder / "choice") as choice:

@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megak3.data.agreement import warn
-from megak3.data.parts import Part, cut, digest, shard_key, shard_size
-from megak3.data.prepare_steps import Job, Summary, read_plan, sync
-from megak3.data.publish import publish, published, require_replaceable, unchanged
+from megak3.data.prepare.parts import Part, cut, digest, shard_key, shard_size
+from megak3.data.prepare.publish import publish, published, require_replaceable, unchanged
+from megak3.data.prepare.shard_index import appending
+from megak3.data.prepare.steps import Job, Summary, read_plan, sync
+from megak3.data.prepare.workspace import Workspace
 from megak3.data.records import Reader
-from megak3.data.shard_index import appending
 from megak3.data.shards import Executor, run_shards
 from megak3.data.tokenizer import Tokenizer
-from megak3.data.workspace import Workspace
 from megak3.errors import ConfigError, DataError
 
 logger = logging.getLogger("megak3")
@@ -46,7 +46,7 @@ class _Found(Exception):
     """Ends the look at a file's first record."""
 
 
-def prepare_corpus(
+def run_job(
     files: Sequence[Part],
     out: Path,
     *,
@@ -134,8 +134,8 @@ def _settings(reader: Reader, tokenizer: Tokenizer) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer.save(scratch)
         # Our own code counts too, since another release may read a record in another way.
-        files = [*sorted(Path(scratch).iterdir()), *sorted(Path(__file__).parent.glob("*.py"))]
-        saved = {x.name: blake2b(x.read_bytes()).hexdigest() for x in files}
+        files = [*sorted(Path(scratch).iterdir()), *sorted(Path(__file__).parents[1].rglob("*.py"))]
+        saved = [(x.name, blake2b(x.read_bytes()).hexdigest()) for x in files]
     flags = {key: x for key, x in vars(reader).items() if key not in ("on_bad", "on_note", "form", "said")}
     return digest([_VERSION, flags, saved, tokenizer.eos_id])
 

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from megak3.data.inputs import stamp
-from megak3.data.prepare_steps import Job, Summary, sync
+from megak3.data.prepare.steps import Job, Summary, sync
+from megak3.data.shards import durable
 from megak3.data.tokenizer import holds_only_a_tokenizer
 from megak3.errors import DataError
 
@@ -75,14 +76,12 @@ def publish(job: Job, prefixes: Sequence[Path]) -> None:
                 Path(f"{prefix}{suffix}").unlink(missing_ok=True)
             elif Path(f"{staged}{suffix}").exists():
                 os.replace(f"{staged}{suffix}", f"{prefix}{suffix}")
-    with (staged := job.folder / "receipt.partial").open("wb") as file:
+    with durable(staged := job.folder / "receipt.partial") as file:
         file.write(json.dumps({"made": _made(job.folder.name, prefixes), "summary": vars(summary)}).encode())
         file.write(b"\n")
         for stamps in filter(Path.exists, (x / "shard.stamps" for x in job.shard_folders())):
             with stamps.open("rb") as source:
                 shutil.copyfileobj(source, file)
-        file.flush()
-        os.fsync(file.fileno())
     staged.replace(receipt_of(prefixes[0]))
     sync(prefixes[0].parent)
     (job.folder / "published").touch()

@@ -17,7 +17,7 @@ from megak3.data import checksums
 from megak3.data.corpus import index_header, mask_header, token_dtype
 from megak3.data.files import BLOCK, block_checksums
 from megak3.data.images import ROW, images_header, placed_rows
-from megak3.data.shard_index import SIZES, TABLES, Index, appending, read_runs
+from megak3.data.prepare.shard_index import SIZES, TABLES, Index, appending, read_runs
 
 _STARTS = np.dtype([*SIZES.descr, ("number", "<i8"), ("key", "S32")])
 
