@@ -100,10 +100,10 @@ class Driver:
         if changed := {name: record.identity[name] for name in now if record.identity[name] != now[name]}:
             shutil.rmtree(run)  # nothing says which of the two it read
             refuse_changes(self.out, changed, now)
-        record.losses[trial] = loss
-        record.save(self.out)
         if not keep_checkpoints:
             shutil.rmtree(run / FOLDER, ignore_errors=True)
+        record.losses[trial] = loss
+        record.save(self.out)
         verdict = "ran" if trial.steps <= 2 else "diverged" if math.isinf(loss) else f"loss {loss:.4f}"
         logger.info("%3d  %s: %s", len(record.losses), trial.name, verdict)
         return True

@@ -27,7 +27,7 @@ def shaped(base: K3Config, width: int) -> K3Config:
     heads, dim = max(2, width // 64), min(128, width)
     half = width // 2
     odd = half % 64 if width >= FUSED else 0  # the experts' kernels need multiples of 64
-    ranks = {"q_rank": min(half, 1536), "kv_rank": min(half, 512)}
+    mla = replace(base.mla, num_heads=heads, q_rank=min(half, 1536), kv_rank=min(half, 512))
     return replace(
         base,
         hidden_size=width,
@@ -36,7 +36,7 @@ def shaped(base: K3Config, width: int) -> K3Config:
         dense_width=4 * width,
         attn_res_block=max(2, -(-layers // 8)),
         kda=replace(base.kda, num_heads=heads, head_dim=dim),
-        mla=replace(base.mla, num_heads=heads, key_dim=dim, shared_key_dim=dim // 2, value_dim=dim, **ranks),
+        mla=replace(mla, key_dim=dim, shared_key_dim=dim // 2, value_dim=dim),
         moe=replace(base.moe, expert_width=half - odd, latent_size=half + odd),
     )
 

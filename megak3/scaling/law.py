@@ -118,6 +118,9 @@ def _sample(
                 found = density(moved)
                 taken = np.log(random.random(half)) < found - heights[own]
                 walkers[own][taken], heights[own][taken] = moved[taken], found[taken]
+            if step < _STEPS // 3 and step % 20 == 0:  # early on, stragglers start again from the leaders
+                order, few = np.argsort(heights), len(walkers) // 4
+                walkers[order[:few]], heights[order[:few]] = walkers[order[-few:]], heights[order[-few:]]
             if step >= _STEPS // 2 and step % _KEPT_EVERY == 0:
                 kept.append(walkers.copy())
     return np.concatenate(kept)

@@ -20,9 +20,9 @@ def plot(record: Record, fits: Sequence[Laws], choice: Choice | None, path: Path
     from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
     figure = Figure(figsize=(11, 8), layout="constrained")
-    axes = figure.subplot_mosaic([[x.schedule for x in (fits[0], fits[-1])], ["lr", "batch"]])
-    checked = [trial for check in record.checks for trial in check.trials]
-    end = max(map(record.space.flops, [*record.space.cells, *checked, *([choice.trial] if choice else [])]))
+    axes: Any = figure.subplot_mosaic([[x.schedule for x in (fits[0], fits[-1])], ["lr", "batch"]])
+    predicted = [check.trials[0] for check in record.checks] + ([choice.trial] if choice else [])
+    end = max(*map(record.space.flops, record.space.cells), *map(record.space.flops, predicted))
     for laws in fits:
         _losses(axes[laws.schedule], record, laws, choice, colormaps["viridis"])
         for name in ("lr", "batch"):

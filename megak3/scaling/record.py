@@ -75,9 +75,9 @@ def read(path: Path) -> Record:
 
 
 def _parsed(stored: dict[str, Any]) -> Record:
-    space = {name: tuple(x) if isinstance(x, list) else x for name, x in stored["space"].items()}
+    space: Any = {name: tuple(x) if isinstance(x, list) else x for name, x in stored["space"].items()}
     losses = [(run.pop("loss"), Trial(**run)) for run in stored["losses"]]
-    nested = {
+    nested: Any = {
         "space": Space(**space | {"ladder": tuple(Rung(**rung) for rung in space["ladder"])}),
         "models": {int(width): changes for width, changes in stored["models"].items()},
         "losses": {trial: math.inf if loss is None else float(loss) for loss, trial in losses},

@@ -16,6 +16,7 @@ from megak3.scaling.tuning import EXPONENTS, LEVEL, PowerLaw
 
 VERSION = 1
 FAR = 30  # times the largest compute, from which a prediction gets a warning
+_SLIGHT = 0.002  # a misfit that the rounding of rates and batches can cause
 _NAMES = {"lr": "learning rate", "batch": "batch"}
 
 
@@ -58,6 +59,8 @@ def doubts(laws: Laws) -> Iterator[str]:
         if law.held:
             least, most = EXPONENTS[name]
             yield f"the exponent of the best {label} is beyond {least:g} to {most:g}, and is held to it"
+    if laws.rule.lr.lowered:
+        yield "the best learning rate lies near one that diverged, so its law is lowered to half of that"
     if laws.diverged:
         yield (
             f"{len(laws.diverged)} run(s) diverged at the tuned settings, such as {laws.diverged[0].name}. "
@@ -71,7 +74,7 @@ def doubts(laws: Laws) -> Iterator[str]:
             yield f"the runs hardly show that the loss falls with more {what}; {more}, or raise --seeds"
         elif terms[name][2] - terms[name][1] > LARGEST_EXPONENT / 4:
             yield f"the runs do not determine {name}; {more}, or raise --seeds"
-    if terms["misfit"][1] > terms["seed_noise"][2]:
+    if terms["misfit"][1] > max(terms["seed_noise"][2], _SLIGHT):
         yield "the runs miss the law by more than their noise, so its predictions deserve less trust"
 
 

@@ -1,6 +1,7 @@
 """Runs as Slurm jobs. A job is named after its run's folder, so the queue itself says what was submitted."""
 
 import hashlib
+import logging
 import os
 import shlex
 import shutil
@@ -15,6 +16,8 @@ from megak3.errors import ConfigError, TrainingError
 from megak3.layers.config import require_positive
 from megak3.scaling.outcome import LOG, RECIPE
 from megak3.scaling.record import write
+
+logger = logging.getLogger("megak3")
 
 PAUSES = 1.0, 30.0  # the shortest and longest time between looks at the queue, in seconds
 _TRIES = 5  # of squeue: a busy controller drops requests
@@ -96,6 +99,7 @@ class Slurm:
                 f"sbatch refused {run.name}: {answer.stderr.strip()}\n"
                 "Look at the --executor flags, or lower --jobs. Jobs that were submitted go on"
             )
+        logger.info("%s: %s", run.name, answer.stdout.strip())
         self._pause = PAUSES[0]
 
     def wait(self) -> None:

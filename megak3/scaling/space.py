@@ -102,6 +102,11 @@ class Space:
                 f"a law needs {FEWEST_CELLS} pairs of a width and tokens per parameter, and there are "
                 f"{len(cells)}{within}; add to --widths or --tokens-per-parameter"
             )
+        if len({cell.ratio for cell in cells}) < 2:
+            raise ConfigError(
+                f"with one value of --tokens-per-parameter{within}, a law cannot tell what the parameters "
+                "gain from what the tokens do; add another"
+            )
         if self.min_batch % self.replicas:
             raise ConfigError(
                 f"--min-batch {self.min_batch} must be a multiple of the {self.replicas} data-parallel ranks"
@@ -115,6 +120,8 @@ class Space:
                 f"step(s), and a run needs {FEWEST_STEPS}; raise --tokens-per-parameter, or lower "
                 "--min-batch or --data.seq-len"
             )
+        if len({(cell.width, self.sequences(cell)) for cell in cells}) < len(cells):
+            raise ConfigError("two values of --tokens-per-parameter give the same run; spread them further")
 
 
 def round_bits(value: float, bits: int) -> int:

@@ -42,6 +42,8 @@ class PowerLaw:
     """[draws, 2]: the log of the value, and the exponent. None if the runs do not locate the optimum."""
     held: bool = False
     """The fitted exponent lay outside EXPONENTS."""
+    lowered: bool = False
+    """The fitted value lay too near one that diverged."""
 
     def at(self, flops: float) -> float:
         return self.value * (flops / self.flops) ** self.exponent
@@ -85,7 +87,19 @@ def fit_rule(space: Space, walks: Sequence[Walk], losses: Losses) -> Rule:
         law = PowerLaw(centre, math.exp(level), round(float(slope), 9) + 0.0, draws)
         exponent = min(max(law.exponent, least), most)
         laws[name] = replace(law, exponent=exponent, held=exponent != law.exponent)
-    return Rule(**laws)
+    return Rule(_clear_of_divergence(laws["lr"], space, walks, losses), laws["batch"])
+
+
+def _clear_of_divergence(law: PowerLaw, space: Space, walks: Sequence[Walk], losses: Losses) -> PowerLaw:
+    """The bowl knows nothing of the cliff beside it. A rate that diverged is kept a doubling away."""
+    shares = [
+        trial.lr / 2 / law.at(space.flops(walk.cell))
+        for walk in walks
+        for trial in walk.trials
+        if math.isinf(losses[trial]) and trial.lr > walk.best.lr
+    ]
+    share = min(shares, default=1)
+    return replace(law, value=law.value * share, lowered=True) if share < 0.99 else law
 
 
 def _bowl(
