@@ -142,7 +142,7 @@ def test_from_the_plan_to_a_checked_recipe(stand_in, tmp_path, capsys, caplog, m
     spent = size.training_flops([data.seq_len]) * data.global_batch * recipe.steps
     assert spent == pytest.approx(4 * max(map(record.space.flops, record.space.cells)), rel=0.001)
 
-    pytest.importorskip("matplotlib")
+    pytest.importorskip("matplotlib", reason="the plot needs the plot extra")
     (tmp_path / "elsewhere").mkdir()
     (stand_in.out / "sweep.json").rename(tmp_path / "elsewhere/sweep.json")
     for name in ("base.py", "train.bin", "valid.bin"):
@@ -151,6 +151,13 @@ def test_from_the_plan_to_a_checked_recipe(stand_in, tmp_path, capsys, caplog, m
     assert json.loads((tmp_path / "elsewhere/fit.json").read_text()) == found
     assert (tmp_path / "elsewhere" / written.name).read_text() == written.read_text()
     assert (tmp_path / "elsewhere/sweep.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_far_budget_is_doubted(stand_in, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    sweep("--budget", "1e24", "--moves", "1")
+    said = capsys.readouterr().out
+    assert "so far out" in said and "no rung spends" in said and "can hardly decay" in said
 
 
 @pytest.fixture

@@ -20,14 +20,17 @@ CASES = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sweeps", type=int, default=200)
+    parser.add_argument("--sweeps", type=int, default=100)
     sweeps = parser.parse_args().sweeps
     for name, planted in CASES.items():
         hits: dict[str, int] = defaultdict(int)
         for world in range(sweeps):
             for what, hit in covered(replace(planted, world=world)).items():
                 hits[what] += hit
-        print(f"{name}: " + ", ".join(f"{what} {count / sweeps:.0%}" for what, count in hits.items()))
+        print(
+            f"{name}: " + ", ".join(f"{what} {count / sweeps:.0%}" for what, count in hits.items()),
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -64,6 +64,7 @@ def describe(name: str, base: Recipe, space: Space, out: Path, valid_tokens: int
     rows = ordered_rows(source, base.data.seq_len, base.model.vocab_size).rows
     sampled = _is_sampled(source, valid_tokens)
     flags |= {"data.valid": os.path.abspath(out / "valid/sample" if sampled else source.prefix)}
+    flags |= {"data.train": given["data.train"]}  # an edit of the base recipe must not swap it unseen
     flags |= {"data.valid_sets": []} if base.data.valid_sets else {}
     identity = {key: x for key, x in material(given).items() if key not in (*own, *_SEARCH_STARTS)}
     identity |= corpora_of(base) | {"min_lr": space.min_lr, "valid_tokens": valid_tokens}

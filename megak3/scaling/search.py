@@ -54,7 +54,7 @@ def progress(space: Space, schedule: Schedule, losses: Losses) -> Progress:
 def by_rule(
     space: Space, rule: Rule, schedule: Schedule, width: int, sequences: float, seeds: int, use: str = "law"
 ) -> list[Trial]:
-    """Settings are rounded to fifths of a doubling or so: a rule that barely changes then keeps its runs."""
+    """Settings are rounded to quarters of a doubling, so a rule that barely changes keeps its runs."""
     flops = space.rung(width).flops * sequences * space.seq_len
     lr = float(f"{2 ** (round(4 * math.log2(rule.lr.at(flops))) / 4):.3g}")
     batch = min(rule.batch.at(flops), sequences / FEWEST_STEPS)
