@@ -155,7 +155,7 @@ def test_from_the_plan_to_a_checked_recipe(stand_in, tmp_path, capsys, caplog, m
 
 def test_a_far_budget_is_doubted(stand_in, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    sweep("--budget", "1e24", "--moves", "1")
+    sweep("--budget", "1e24", "--moves", "1", "--min-lr", "0.004")
     said = capsys.readouterr().out
     assert "so far out" in said and "no rung spends" in said and "can hardly decay" in said
 

@@ -108,7 +108,7 @@ def choose(space: Space, laws: Laws, budget: float) -> Choice:
     for other in (x for x in space.ladder[max(0, index - 1) : index + 2] if x not in rungs):
         if np.median(laws.loss.mean(other.active, budget / other.flops)) < np.median(draws[place]):
             side = "higher" if other.width < rung.width else "lower"
-            edge = (
+            edge = edge or (
                 f"the best tokens per parameter lie at the edge of the search, and the law prefers width "
                 f"{other.width}, at {ratios[other]:.3g}; add {side} values to --tokens-per-parameter"
             )

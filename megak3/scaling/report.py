@@ -102,7 +102,7 @@ def about_choice(record: Record, choice: Choice) -> Iterator[str]:
     if choice.edge:
         yield f"Warning: {choice.edge}."
     if trial.lr < 2 * space.min_lr:
-        yield f"Warning: the rate can hardly decay, to a --min-lr of {space.min_lr:g}; sweep with a lower one."
+        yield f"Warning: the rate can hardly decay, to a --min-lr of {space.min_lr:g}; lower that."
     if beyond["compute"] > FAR:
         yield "Warning: the interval assumes that the law's form holds so far out. --check a smaller budget."
 
