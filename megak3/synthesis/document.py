@@ -12,6 +12,7 @@ from megak3.synthesis.pieces import Piece, join
 from megak3.synthesis.pool import Pool
 
 _TRIES = 20  # candidates for each question, and texts for each gap that an image is too large for
+_SCRAP = 12  # a cut makes no section of fewer tokens, which could follow any other
 
 
 def evidence_room(length: int) -> int:
@@ -101,15 +102,18 @@ class _Filler:
         while self._given < total and misses < _TRIES:
             head = self._nothing if self._open else speller.text("\n\n")
             head = self._supply.section(self._nothing)[1] if self._labelled else head
-            if (room := total - self._given - len(head)) <= 0:
+            if (room := total - self._given - len(head)) < (_SCRAP if self._labelled else 1):
                 break
             piece, self._open = speller.cut(self._open or self._next(), room, at_space=at_space)
             if piece:
                 pieces += [head, piece]
                 self._given += len(head) + len(piece)
-            if self._open and (at_space or not self._open.pictures):
+            is_cut = bool(self._open)
+            if self._labelled and len(self._open) < _SCRAP:
+                self._open = self._nothing
+            if is_cut and (at_space or not self._open.pictures):
                 break
-            if self._open:  # the last gap cannot leave its room to a later one, so it tries another text
+            if is_cut:  # the last gap cannot leave its room to a later one, so it tries another text
                 self._open, misses = self._nothing, misses + 1
         return join(pieces)
 

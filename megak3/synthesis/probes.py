@@ -49,8 +49,8 @@ class Probes:
 
     @property
     def chance(self) -> float:
-        """Of a model that ignores the key, and answers with any value that has not been given yet."""
-        return sum(1 / (2 * self.depths - given) for given in range(self.depths)) / self.depths
+        """The mean over the depths of the best guess without the key: a value from a depth yet to be asked."""
+        return sum(1 / (2 * (self.depths - given)) for given in range(self.depths)) / self.depths
 
     def row(self, index: int) -> Batch:
         tokens, depth = np.zeros(self.seq_len, np.int64), np.full(self.seq_len, -1)
