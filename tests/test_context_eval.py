@@ -144,7 +144,7 @@ def test_the_answers_loss_is_the_models_own(folder, alone, model):
 
 @pytest.fixture(scope="module")
 def graded(model):
-    """Rows whose answers are the model's own choices, but for a token in 1 of 4 at depth 0 and 3 at depth 1."""
+    """The answers are the model's own choices, but for one of the four at depth 0, and three at depth 1."""
     rows = []
     for number in range(4):
         tokens = torch.randint(288, (12,), generator=torch.Generator().manual_seed(number))

@@ -13,8 +13,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from megak3.cli import main
 from megak3.cli.synthesize import synthesize
-from megak3.data import Corpus, load_tokenizer
+from megak3.data import Corpus, DataConfig, load_tokenizer, open_train
 from megak3.errors import ConfigError, DataError
+from megak3.layers import IGNORE
 from megak3.synthesis.names import is_held_out
 
 LABEL = r"\[[A-Z]{4}\]"
@@ -81,7 +82,7 @@ def solve(kind, prompt, text):
         return found[0] if len(found) == 1 else None
     label = re.search(LABEL, prompt)[0]
     if kind == "tasks":
-        return label in sections and re.search(r"holds (\d+)", sections[label])[1] or None
+        return re.search(r"holds (\d+)", sections[label])[1] if label in sections else None
     path = [label]
     while len(path) < 4 and path[-1] in sections:
         so_far = "".join(sections[x] for x in path)
@@ -153,7 +154,7 @@ def test_images_count_towards_the_length_and_keep_their_places(inputs, tmp_path,
         if kind == "images":
             for question, shade in zip(record["questions"], shades[-3:], strict=True):
                 earlier = zip(spans[:-3], shades, strict=False)
-                (same,) = [span for span, x in earlier if x == shade and ids[span.start - 12] != ord("v")]
+                (same,) = [span for span, x in earlier if x == shade]
                 assert re.findall(LABEL, tokenizer.decode(ids[: same.start]))[-1] == question["answer"]
 
 
@@ -163,6 +164,23 @@ def test_only_the_seed_and_the_text_decide_the_documents(inputs, tmp_path):
     first = make(inputs, tmp_path / "o")[1]
     assert make(tmp_path, tmp_path / "o", count=6)[1][:4] == first
     assert all(a != b for a, b in zip(make(inputs, tmp_path / "o", seed=1)[1], first, strict=True))
+
+
+def test_with_answers_only_a_row_is_one_document_whose_targets_are_its_answers(inputs, tmp_path):
+    options = {"kinds": TEXT_KINDS, "count": 5, "tokenizer": str(inputs / "bpe.json"), "answers_only": True}
+    tokenizer, documents = make(inputs, tmp_path / "o", **options)
+    rows = open_train(DataConfig(train=(str(tmp_path / "o"),), seq_len=2000), seed=0, vocab_size=330)
+    expected = {tuple(ids): [x["answer"] for x in record["questions"]] for ids, record in documents}
+    for row in map(rows.row, range(5)):
+        (size,) = row.packing.real_lengths
+        learned = tokenizer.decode(row.targets[row.targets != IGNORE].tolist())
+        assert [x.strip() for x in learned.splitlines()] == expected.pop(tuple(row.tokens[:size].tolist()))
+
+
+def test_texts_that_seldom_suit_a_kind_do_not_end_the_job(tmp_path):
+    jsonl(tmp_path / "texts.jsonl", [{"text": story(n, 3 if n % 30 else 20)} for n in range(300)])
+    _, documents = make(tmp_path, tmp_path / "o", kinds=("order",), length=600, questions=1, count=20)
+    assert [len(record["questions"]) for _, record in documents] == [1] * 20
 
 
 def test_a_million_tokens(tmp_path):

@@ -9,7 +9,7 @@ import tyro
 
 from megak3.cli.signals import unwinding_on_sigterm
 from megak3.data import load_tokenizer
-from megak3.data.records import Reader, find_files
+from megak3.data.records import Format, Reader, find_files
 from megak3.errors import ConfigError, DataError
 from megak3.synthesis.output import EVIDENCE, Synthesis, synthesize_corpus
 
@@ -26,8 +26,9 @@ def synthesize(
     kinds: tuple[Literal["keys", "chains", "order", "quotes", "images", "tasks"], ...] = (),
     tasks: tuple[Path, ...] = (),
     questions: int = 8,
+    answers_only: bool = False,
     seed: int = 0,
-    format: Literal["auto", "text", "jsonl", "parquet"] = "auto",
+    format: Format = "auto",
     field: str = "text",
     image_field: str | None = "images",
     max_patches: int = 65536,
@@ -47,6 +48,7 @@ def synthesize(
         kinds: The kinds of question, which the documents take in turn. Default: all that the input allows.
         tasks: JSONL files of sub-tasks: records with a context, a question, an answer and perhaps images.
         questions: How many end each document, if they fit.
+        answers_only: Write a mask, as for conversations, so that the loss covers only the answers.
         seed: The same input, flags and seed give the same files.
         format: As for `prepare`, and so are the flags below.
         field: The JSONL key or Parquet column that holds the text.
@@ -59,7 +61,7 @@ def synthesize(
     """
     if not files:
         raise ConfigError("name at least one file or folder of texts: megak3 synthesize FILES... --out OUT")
-    plan, bad = Synthesis(length, count, kinds, questions, seed), 0
+    plan, bad = Synthesis(length, count, kinds, questions, seed, answers_only), 0
 
     def on_bad(error: DataError) -> None:
         nonlocal bad
@@ -83,7 +85,7 @@ def synthesize(
         fewer = f", since {questions} each did not fit" if asked < questions * documents else ""
         print(f"  {kind}: {documents:,} document(s) with {asked:,} question(s){fewer}")
     print(f"{out}{EVIDENCE} says where each answer and its evidence lie.")
+    whole = "" if answers_only else " --data.whole-documents"  # rows of masked documents are always so
     print(
-        f"Train with --data.train {shlex.quote(str(out))} --data.whole-documents and a --data.seq-len of "
-        f"at least {length}: a row that cuts a document parts its questions from their evidence."
+        f"Train with --data.train {shlex.quote(str(out))}{whole} and a --data.seq-len of at least {length}."
     )

@@ -1,6 +1,7 @@
 """One document: evidence at spread depths, the user's texts in between, and the questions at the end."""
 
 import random
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -11,7 +12,8 @@ from megak3.synthesis.kinds import KINDS, Kind, Question, Supply
 from megak3.synthesis.pieces import Piece, join
 from megak3.synthesis.pool import Pool
 
-_TRIES = 20  # candidates for each question, and texts for each gap that an image is too large for
+_ATTEMPTS = 20
+_TRIES = 20  # candidates that may be turned down, and texts whose image is too large for the last gap
 _SCRAP = 12  # a cut makes no section of fewer tokens, which could follow any other
 
 
@@ -24,6 +26,15 @@ def make_document(
     pool: Pool, kind_name: str, length: int, questions: int, rng: random.Random
 ) -> tuple[Piece, list[dict[str, Any]]]:
     """At most `length` tokens with its end, and where each answer and its evidence lie."""
+    for _ in range(_ATTEMPTS - 1):  # one unlucky draw of texts must not end a long job
+        with suppress(DataError):
+            return _attempt(pool, kind_name, length, questions, rng)
+    return _attempt(pool, kind_name, length, questions, rng)
+
+
+def _attempt(
+    pool: Pool, kind_name: str, length: int, questions: int, rng: random.Random
+) -> tuple[Piece, list[dict[str, Any]]]:
     kind, speller = KINDS[kind_name], pool.speller
     heading = speller.text(kind.heading)
     room = evidence_room(length) - len(heading)

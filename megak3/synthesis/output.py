@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -43,6 +43,7 @@ class Synthesis:
     """Documents take these in turn. None named: all that the input allows."""
     questions: int = 8
     seed: int = 0
+    answers_only: bool = False
 
     def __post_init__(self) -> None:
         for name, (least, most) in _LIMITS.items():
@@ -132,11 +133,20 @@ def _write(pool: Pool, kinds: Sequence[str], plan: Synthesis, prefix: Path) -> S
             for _, stop, picture in document.pictures:
                 album.add(writer.tokens + stop - 1 - picture.tokens, picture)
             writer.add(document.tokens, np.array([len(document)]), np.array([True]))
+            if plan.answers_only:
+                writer.add_mask(_answers(len(document), questions))
             summary.documents[kind] += 1
             summary.questions[kind] += len(questions)
             summary.lengths.add(len(document))
         album.finish(writer.tokens)
     return summary
+
+
+def _answers(length: int, questions: Sequence[dict[str, Any]]) -> np.ndarray:
+    trained = np.zeros(length, bool)
+    for start, stop in (question["answer_at"] for question in questions):
+        trained[start : stop + 1] = True  # with the line's end, or an answer would never stop
+    return trained
 
 
 def _publish(staged: Path, out: Path) -> None:

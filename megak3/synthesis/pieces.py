@@ -39,7 +39,8 @@ def join(pieces: Sequence[Piece]) -> Piece:
 
 
 def fingerprint(picture: Picture) -> str:
-    return hashlib.sha256(b"".join(picture.frames)).hexdigest()
+    """A clip's holds that of each of its frames."""
+    return " ".join(hashlib.sha256(frame).hexdigest() for frame in picture.frames)
 
 
 class Speller:

@@ -49,7 +49,7 @@ class Probes:
 
     @property
     def chance(self) -> float:
-        """The mean over the depths of the best guess without the key: a value from a depth yet to be asked."""
+        """Over all depths, of the best guess without the key: a value from a depth yet to be asked."""
         return sum(1 / (2 * (self.depths - given)) for given in range(self.depths)) / self.depths
 
     def row(self, index: int) -> Batch:
