@@ -21,13 +21,14 @@ from megak3.benchmarks.retrieval import score_retrieval
 from megak3.cli import main
 from megak3.cli.evaluate import evaluate
 from megak3.cli.prepare import prepare
+from megak3.cli.synthesize import synthesize
 from megak3.data import Corpus, load_tokenizer
 from megak3.engine.launch import join_job
 from megak3.engine.load import load_share
 from megak3.errors import ConfigError
 from megak3.hf import export_hf, open_weights
 from megak3.kernels.packing import Packing
-from megak3.layers import IGNORE, Batch
+from megak3.layers import IGNORE, Batch, VisionConfig
 from megak3.parallel import Layout
 from megak3.synthesis.names import is_held_out
 from megak3.synthesis.probes import Probes
@@ -185,6 +186,22 @@ def test_a_layout_changes_no_result(folder, alone, graded, layout):
     for found, expected in zip(leaves(results[0][1]), leaves(alone), strict=True):
         assert found == (pytest.approx(expected, rel=1e-8) if isinstance(expected, float) else expected)
     assert [printed for _, printed in results[1:]] == [None] * 3
+
+
+def test_synthetic_images_train_and_are_left_out_of_the_positions(tmp_path):
+    for n in range(6):
+        Image.new("RGB", (56, 28), (40 * n, 0, 0)).save(tmp_path / f"{n}.png")
+    records = [{"text": "a shade of red " * 4, "images": [f"{n}.png"]} for n in range(6)]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    shape = {"length": 200, "count": 2, "questions": 1, "kinds": ("images",)}
+    synthesize([tmp_path / "a.jsonl"], tokenizer="bytes", out=tmp_path / "data", **shape)
+    base, tower = micro_recipe.quick(), VisionConfig(1, 8, 8, 1, 8, position_grid=(2, 2), placeholder_id=266)
+    data = replace(base.data, train=(str(tmp_path / "data"),), seq_len=200)
+    model = replace(base.model, vision=tower, mtp=True)
+    megak3.train(replace(base, model=model, data=data, steps=1), tmp_path / "run")
+    found, tokens = report(tmp_path, **FLAGS | {"seq_len": 200}), Corpus(tmp_path / "data").tokens
+    assert sum(x["tokens"] for x in found["positions"]["all"]) == (tokens != 266).sum() - 2
+    assert all(x > 0 for row in found["retrieval"]["lengths"] for x in row["answer_loss"])
 
 
 def test_the_other_results_stay_and_the_picture_is_drawn(folder, alone, tmp_path, capsys):

@@ -78,8 +78,8 @@ def synthesize(
         print(f"Skipped {bad:,} bad record(s).")
     if made.long_tasks:
         print(f"Left out {made.long_tasks:,} sub-task(s) of more than three quarters of --length.")
-    shortest, longest = min(made.lengths), max(made.lengths)
-    print(f"Wrote {out}.bin and .idx: {count:,} document(s) of {shortest:,} to {longest:,} tokens.")
+    sizes = " to ".join(f"{size:,}" for size in sorted({min(made.lengths), max(made.lengths)}))
+    print(f"Wrote {out}.bin and .idx: {count:,} document(s) of {sizes} tokens.")
     for kind, documents in made.documents.items():
         asked = made.questions[kind]
         fewer = f", since {questions} each did not fit" if asked < questions * documents else ""

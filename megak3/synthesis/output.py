@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -77,6 +77,10 @@ def synthesize_corpus(
         raise ConfigError(f"--max-patches {reader.max_patches} must be at least 1")
     _check_out(out, [*files, *tasks])
     try:
+        quiet = replace(reader, on_bad=(lambda error: None) if reader.on_bad else None)
+        for path in files:  # a wrong format or field in the last file shows now
+            with path.open("rb") as source:
+                next(quiet.pieces(path, source), None)
         out.parent.mkdir(parents=True, exist_ok=True)
         with (
             tempfile.TemporaryDirectory(prefix=f".{out.name}.partial-", dir=out.parent) as scratch,
