@@ -1,7 +1,8 @@
 """Does a tiny model answer synthetic questions, and only when its window covers the evidence?
 
-Trains on `megak3 synthesize`'s documents in two context stages, runs `megak3 eval --retrieval` after each,
-and then shows the final model only the last tokens of each probe. Needs the `plot` extra.
+Two models train on the same documents from `megak3 synthesize`: one sees them whole, and the other a third at
+a time. Both get `megak3 eval --retrieval`, and the first is then shown only the end of each probe.
+Needs the `plot` extra.
 """
 
 import argparse
@@ -24,8 +25,10 @@ from megak3.cli.evaluate import evaluate
 from megak3.cli.prepare import prepare
 from megak3.cli.synthesize import synthesize
 from megak3.data import Corpus, load_tokenizer
+from megak3.engine.feed import TextFeed
 from megak3.kernels.packing import Packing
 from megak3.layers import Batch, KDAConfig, MLAConfig
+from megak3.model import Model
 from megak3.synthesis.probes import Probes
 
 SHORT, LONG, DEPTHS, PROBES = 96, 192, 4, 100
@@ -56,10 +59,24 @@ def make_data(out: Path, counts: dict[int, int], seed: int) -> None:
         synthesize([out / "train.jsonl"], out=out / f"keys{length}", **shape, **flags)
 
 
-def retrieval(out: Path) -> dict[str, Any]:
+class InThirds(TextFeed):
+    """The model restarts at each third of a row, so the questions never share a window with the evidence."""
+
+    def __init__(self, recipe: Recipe, model: Model) -> None:
+        super().__init__(recipe, model)
+        self.recipe = recipe
+
+    def train(self, step: int) -> list[Batch]:
+        window = self.recipe.at(step).data.seq_len // 3
+        return [
+            replace(x, packing=Packing([window] * (len(x.tokens) // window))) for x in super().train(step)
+        ]
+
+
+def retrieval(out: Path, run: str) -> dict[str, Any]:
     flags = {"retrieval": (LONG, 2 * LONG, 4 * LONG), "depths": DEPTHS, "probes": PROBES, "micro_batch": 4}
     with contextlib.redirect_stdout(printed := io.StringIO()):
-        evaluate(out / "run", data=str(out / "valid"), seq_len=LONG, batches=1, device="cpu", **flags)
+        evaluate(out / run, data=str(out / "valid"), seq_len=LONG, batches=1, device="cpu", **flags)
     return json.loads(printed.getvalue())["retrieval"]
 
 
@@ -67,7 +84,7 @@ def through_windows(out: Path) -> dict[int, list[float]]:
     """Each window holds the questions and one more stretch than the one before."""
     shape = {"length": LONG, "seq_len": LONG, "depths": DEPTHS, "rows": PROBES}
     rows = list(map(Probes(Corpus(out / "valid"), load_tokenizer("bytes"), **shape).row, range(PROBES)))
-    model, found = megak3.load_model(out / "run"), {}
+    model, found = megak3.load_model(out / "whole"), {}
     for window in range(QUESTIONS, LONG + 1, (LONG - QUESTIONS) // DEPTHS):
         ends = [
             Batch(x.tokens[-window:], x.targets[-window:], Packing([window]), {"depth": depth[-window:]})
@@ -81,19 +98,20 @@ def through_windows(out: Path) -> dict[int, list[float]]:
 
 def draw(results: dict[str, Any], picture: Path) -> None:
     figure = Figure(figsize=(12, 3.7), layout="constrained")
-    figure.suptitle(f"Right answers, % of {PROBES} probes; chance is {results['long']['chance']:.0%}")
-    *stages, windows = figure.subplots(1, 3)
-    for axes, name, length in zip(stages, ("short", "long"), (SHORT, LONG), strict=True):
+    figure.suptitle(f"Right answers, % of {PROBES} probes; chance is {results['whole']['chance']:.0%}")
+    *runs, windows = figure.subplots(1, 3)
+    titles = {"thirds": "Trained on a third of a document at a time", "whole": "Trained on whole documents"}
+    for axes, (name, title) in zip(runs, titles.items(), strict=True):
         draw_grid(axes, {str(x["length"]): x["accuracy"] for x in results[name]["lengths"]})
-        axes.set(title=f"After the stage at {length} tokens", ylabel="document length, tokens")
+        axes.set(title=title, ylabel="document length, tokens")
     draw_grid(windows, {str(window): row for window, row in results["windows"].items()})
-    windows.set(title=f"The final model, on the ends of {LONG} tokens", ylabel="window, tokens")
+    windows.set(title=f"That model, on the ends of {LONG} tokens", ylabel="window, tokens")
     figure.savefig(picture, dpi=110)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out", type=Path, help="a new folder, for the data, the run and results.json")
+    parser.add_argument("out", type=Path, help="a new folder, for the data, the runs and results.json")
     parser.add_argument("picture", type=Path)
     parser.add_argument("--steps", type=int, nargs=2, default=(600, 400), help="of the two stages")
     parser.add_argument("--seed", type=int, default=0)
@@ -124,9 +142,9 @@ def main() -> None:
         device="cpu",
     )
     results: dict[str, Any] = {}
-    for name, stop in (("short", short), ("long", None)):
-        megak3.train(replace(recipe, stop_at=stop), args.out / "run")
-        results[name] = retrieval(args.out)
+    for name, feed in (("thirds", InThirds), ("whole", TextFeed)):
+        megak3.train(replace(recipe, feed=feed), args.out / name)
+        results[name] = retrieval(args.out, name)
     results["windows"] = through_windows(args.out)
     results |= {"seconds": round(time.monotonic() - started), "cpu_seconds": round(time.process_time())}
     (args.out / "results.json").write_text(json.dumps(results))

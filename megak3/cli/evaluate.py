@@ -169,7 +169,7 @@ def evaluate(
         for each in probe_sets:
             rounds = _rounds(each, config, mesh.dp, None, f"retrieval at {each.length:,} tokens", "--probes")
             grid.append({"length": each.length} | score_retrieval(model, rounds, depths, each.seq_len))
-    report = results.pop("", {}) | ({"sets": results} if results else {})
+    report: dict[str, Any] = results.pop("", {}) | ({"sets": results} if results else {})
     if grid:
         edges = [number / depths for number in range(depths + 1)]
         report["retrieval"] = {"chance": probe_sets[0].chance, "probes": probes, "depth_edges": edges}

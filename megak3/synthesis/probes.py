@@ -93,11 +93,12 @@ class Probes:
     def _haystack(self, size: int, rng: random.Random) -> np.ndarray:
         """The corpus from a random place on, without its special tokens: it must be one document of text."""
         corpus, tokenizer = self._corpus, self._speller.tokenizer
-        start, parts, read, special = rng.randrange(len(corpus)), [], 0, list(tokenizer.special_ids)
-        while (found := sum(map(len, parts))) < size:
+        start, special, parts = rng.randrange(len(corpus)), list(tokenizer.special_ids), []
+        read = found = 0
+        while found < size:
             if read >= len(corpus) and not found:
                 raise DataError(f"{corpus.prefix} has no text to hide keys in; choose another --data")
             ids = corpus.read(start, min(start + min(size + 64, _AT_ONCE), len(corpus)), tokenizer.vocab_size)
             parts.append(ids[~np.isin(ids, special)])
-            start, read = (start + len(ids)) % len(corpus), read + len(ids)
+            start, read, found = (start + len(ids)) % len(corpus), read + len(ids), found + len(parts[-1])
         return np.concatenate(parts)[:size]
