@@ -17,7 +17,7 @@ from PIL import Image
 
 import megak3
 from megak3.benchmarks.positions import DocumentRows
-from megak3.benchmarks.retrieval import score_retrieval
+from megak3.benchmarks.retrieval import score_retrieval, wilson_interval
 from megak3.cli import main
 from megak3.cli.evaluate import evaluate
 from megak3.cli.prepare import prepare
@@ -167,6 +167,13 @@ def accuracy(folder, graded, layout):
 
 def test_an_answer_is_right_only_if_all_its_tokens_are(folder, graded):
     assert accuracy(folder, graded, Layout()) == [0.75, 0.25, 1]
+
+
+@pytest.mark.parametrize(("right", "count"), [(0, 20), (7, 20), (20, 20), (1, 1)])
+def test_an_interval_holds_the_rates_that_a_score_test_would_accept(right, count):
+    rates = np.linspace(0, 1, 100_001)
+    accepted = rates[(right / count - rates) ** 2 <= 1.96**2 * rates * (1 - rates) / count]
+    assert wilson_interval(right, count) == pytest.approx([accepted[0], accepted[-1]], abs=2e-5)
 
 
 def both(folder, graded, layout):

@@ -44,9 +44,15 @@ def score_retrieval(model: Model, rounds: Iterable[list[Batch]], depths: int, le
         totals += sum(found, torch.zeros_like(totals)) * (mesh.sequence.index == 0)
     mesh.world.all_reduce(totals).wait()
     counts, right, loss = totals
-    accuracy = (right / counts).tolist()
     return {
-        "accuracy": accuracy,
-        "stderr": [math.sqrt(x * (1 - x) / n) for x, n in zip(accuracy, counts.tolist(), strict=True)],
+        "accuracy": (right / counts).tolist(),
+        "interval": list(map(wilson_interval, right.tolist(), counts.tolist())),
         "answer_loss": (loss / counts).tolist(),
     }
+
+
+def wilson_interval(right: float, count: float) -> list[float]:
+    """At 95%. A standard error would be zero just where few probes say least: with all right, or none."""
+    z = 1.96
+    middle, half = right + z * z / 2, z * math.sqrt(right * (count - right) / count + z * z / 4)
+    return [min(1.0, max(0.0, (middle + sign * half) / (count + z * z))) for sign in (-1, 1)]
