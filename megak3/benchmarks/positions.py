@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megak3.data import Corpus
-from megak3.data.source import _pack
+from megak3.data.source import text_row
 from megak3.engine.forward import forward_pass
 from megak3.layers import IGNORE, Batch
 from megak3.model import Model
@@ -35,7 +35,7 @@ class DocumentRows:
         self.rows = len(self._spans)
 
     def row(self, index: int) -> Batch:
-        return _pack(self._corpus, self._spans[index : index + 1], self._seq_len, self._vocab_size)
+        return text_row(self._corpus, self._spans[index : index + 1], self._seq_len, self._vocab_size)
 
 
 def bin_edges(seq_len: int) -> list[int]:

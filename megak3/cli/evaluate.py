@@ -147,7 +147,8 @@ def evaluate(
             raise
         taken = "the built-in corpus" if builtin else "what the run validated on"
         raise DataError(f"with no --data PREFIX, this takes {taken}, but {error}") from None
-    rows = {x: ordered_rows(corpus, seq_len, weights.config.vocab_size) for x, corpus in corpora.items()}
+    vocab_size, packed = weights.config.vocab_size, bool(own.get("whole_documents"))
+    rows = {x: ordered_rows(corpus, seq_len, vocab_size, packed) for x, corpus in corpora.items()}
     haystack = next(iter(corpora.values()))
     probe_sets = _probes(weights, haystack, settings, sorted(set(retrieval)), depths, probes)
     results: dict[str, dict[str, Any]] = {}
@@ -161,7 +162,6 @@ def evaluate(
             results[name] = {"loss": means["loss"], "perplexity": math.exp(min(means["loss"], 700))}
             results[name] |= {"data": shown, "seq_len": seq_len}
             if positions:  # rows of conversations hold whole ones already
-                vocab_size = weights.config.vocab_size
                 whole = rows[prefix] if corpus.is_chat else DocumentRows(corpus, seq_len, vocab_size)
                 rounds = _rounds(whole, config, mesh.dp, batches, f"{shown} by position")
                 results[name]["positions"] = loss_by_position(model, rounds, seq_len)

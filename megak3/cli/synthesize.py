@@ -9,6 +9,7 @@ import tyro
 
 from megak3.cli.signals import unwinding_on_sigterm
 from megak3.data import load_tokenizer
+from megak3.data.inputs import training_files
 from megak3.data.records import Format, Reader, find_files
 from megak3.errors import ConfigError, DataError
 from megak3.synthesis.output import EVIDENCE, Synthesis, synthesize_corpus
@@ -69,7 +70,7 @@ def synthesize(
             print(f"skipped {error}", file=sys.stderr)
 
     reader = Reader(field, document, format, on_bad if skip_bad else None, image_field, max_patches)
-    paths, task_paths = find_files(files, glob), find_files(tasks, "*")
+    paths, task_paths = training_files(files, glob, "text"), find_files(tasks, "*")
     with unwinding_on_sigterm():
         made = synthesize_corpus(
             paths, task_paths, out, plan, reader=reader, tokenizer=load_tokenizer(tokenizer, eos=eos)
