@@ -244,7 +244,7 @@ def test_slurm_gets_each_run_once(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setattr(slurm, "PAUSES", (0, 0))
     monkeypatch.setattr(slurm.Slurm, "wait", lambda _: sys.exit())
-    flags = "--executor.kind", "slurm", "--executor.gpus", "2", "--executor.options=--comment='a; $(b)'"
+    flags = "--executor.kind", "slurm", "--executor.gpus", "2", "--executor.sbatch", "comment=a; $(b)"
 
     def submitted():
         with pytest.raises(SystemExit):
@@ -294,6 +294,12 @@ def test_bad_flags_are_refused_before_any_work(flags, message, tmp_path):
 def test_slurms_flags_need_slurm():
     with pytest.raises(ConfigError, match=r"need --executor\.kind slurm"):
         slurm.Executor(partition="gpu")
+
+
+@pytest.mark.parametrize("option", ["--mem=1G", "mem 1G", ""])
+def test_sbatch_options_are_written_as_for_the_data_commands(option):
+    with pytest.raises(ConfigError, match="name or name=value"):
+        slurm.Executor("slurm", sbatch=("exclusive", option))
 
 
 def test_a_record_is_never_trusted(begun, stand_in):

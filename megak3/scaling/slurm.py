@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -36,17 +37,15 @@ class Executor:
     """For each run."""
     gpus: int = 1
     """On each of a run's nodes. With --device cpu, the number of ranks."""
-    options: str = ""
-    """More for sbatch, as in --executor.options='--account=lab --mem=64G'."""
+    sbatch: tuple[str, ...] = ()
+    """More options for sbatch, without their dashes, as in account=lab mem=64G."""
 
     def __post_init__(self) -> None:
         require_positive(self, "executor.")
-        if self.kind == "local" and (self.partition or self.time or self.options or self.ranks > 1):
+        if self.kind == "local" and (self.partition or self.time or self.sbatch or self.ranks > 1):
             raise ConfigError("the --executor flags need --executor.kind slurm; a local run has one rank")
-        try:
-            shlex.split(self.options)
-        except ValueError as error:
-            raise ConfigError(f"--executor.options={self.options}: {error}") from None
+        if odd := [x for x in self.sbatch if not re.match(r"[a-z][a-z-]*(=|\Z)", x)]:
+            raise ConfigError(f"--executor.sbatch {odd[0]!r} is no option of the form name or name=value")
 
     @property
     def ranks(self) -> int:
@@ -88,7 +87,7 @@ class Slurm:
         answer = _call(
             "sbatch",
             *(f"--{name}={value}" for name, value in wishes.items() if value),
-            *shlex.split(executor.options),
+            *(f"--{option}" for option in executor.sbatch),
             f"--job-name={_job_name(run)}",  # last, since the sweep depends on these
             f"--output={str(run / LOG).replace('%', '%%')}",
             "--open-mode=append",
