@@ -190,6 +190,19 @@ def test_a_crash_is_no_data_point_and_other_settings_do_not_mix(begun, stand_in,
         sweep()
 
 
+def test_a_deleted_record_is_rebuilt_only_for_the_same_corpora(begun, stand_in, tmp_path):
+    (stand_in.out / "sweep.json").unlink()
+    corpus(tmp_path / "train", 50_000, 2)
+    with pytest.raises(ConfigError, match=r"data.train was"):
+        sweep()
+    corpus(tmp_path / "train", 50_000, 0)
+    with pytest.raises(ConfigError, match="valid_tokens was 100"):
+        sweep("--valid-tokens", "200")
+    with pytest.raises(TrainingError, match="crashed"):
+        sweep()
+    assert read(stand_in.out / "sweep.json").losses == begun.losses and len(stand_in.started) == 8
+
+
 def test_every_batch_size_validates_on_the_same_tokens(begun, stand_in):
     seen = {}
     for trial in begun.losses:

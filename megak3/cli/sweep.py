@@ -22,7 +22,7 @@ from megak3.engine.recipe import Recipe
 from megak3.errors import ConfigError, TrainingError
 from megak3.layers.config import require_positive
 from megak3.scaling import findings, ladder, report
-from megak3.scaling.base import describe, refuse_changes, repeats, sample_validation
+from megak3.scaling.base import describe, pin_corpora, refuse_changes, repeats, sample_validation
 from megak3.scaling.driver import Driver, Runner, claimed
 from megak3.scaling.local import Local
 from megak3.scaling.plot import plot
@@ -112,6 +112,7 @@ def sweep(argv: Sequence[str]) -> None:
     runner = _runner(base, options, out)
     with claimed(out), unwinding_on_sigterm(), closing(runner):
         _take_over(record, out)  # again, now that nobody else can add to it
+        pin_corpora(out, record.identity)
         record.save(out)
         sample_validation(base, out, options.valid_tokens)
         driver, space, keep = Driver(record, base, out, runner), record.space, options.keep_checkpoints

@@ -1,10 +1,12 @@
 """What a sweep takes from its base recipe: the settings that all runs share, and the data."""
 
 import hashlib
+import json
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,7 @@ from megak3.engine.record import changes, settings_of
 from megak3.errors import ConfigError
 from megak3.recipes import BUILT_IN, load_recipe
 from megak3.scaling.ladder import WIDTHS, shaped
-from megak3.scaling.record import Record, Settings
+from megak3.scaling.record import Record, Settings, write
 from megak3.scaling.space import Space
 
 # These change how a run is carried out, and its loss only by rounding. Corpora are known by content instead.
@@ -94,6 +96,15 @@ def refuse_changes(out: Path, before: Settings, now: Settings) -> None:
             f"the runs in {out} cannot be compared with new ones: {'; '.join(changed)}. "
             "Change that back, or name another --out"
         )
+
+
+def pin_corpora(out: Path, identity: Settings) -> None:
+    """Runs and the validation sample outlast a deleted sweep.json, and do not say what they were made of."""
+    path = out / "corpora.json"
+    now = {"version": 1} | {name: identity[name] for name in ("data.train", "data.valid", "valid_tokens")}
+    with suppress(FileNotFoundError, json.JSONDecodeError):
+        refuse_changes(out, json.loads(path.read_bytes()), now)
+    write(path, json.dumps(now))
 
 
 def repeats(base: Recipe, tokens: int) -> Iterator[tuple[str, float]]:
