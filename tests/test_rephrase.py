@@ -331,3 +331,9 @@ def test_through_our_own_server(job, tmp_path):
         re.search("== (cut off|too short): 1 ", (job.out / ".rephrase/report.txt").read_text())
         and not job.texts()
     )
+
+
+def test_marks_whose_images_are_left_behind_get_a_warning(job, capsys, caplog):
+    job.write(f"<image> {sentence(101)}", sentence(102))
+    main(job.command())
+    assert "1 document(s) have an <image> mark" in capsys.readouterr().err + caplog.text

@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import pytest
 
-from megak3.rephrasing import check
+from megak3.rephrasing import check, formulas
 from megak3.rephrasing.chunks import split
 from megak3.rephrasing.numbers import numbers
 from megak3.rephrasing.prompts import RULES, STYLES, VIEWPOINTS, choose
@@ -46,11 +46,13 @@ def test_another_spelling_is_the_same_fact(pair):
         "number": """-5|5; 5%|5; 5 million|5 billion; 1.5|15; 1,500|1.500; -$5|$5; 10²|102; 1e3|1e-3
         minus five|five; 3.11.7|3.11.8; 三百人|五百人; 5万人|5亿人; 温度-5度|温度5度; 1914–18|1914–19; H2O|H3O
         123456789012345678901234567890123|123456789012345678901234567890124; one percent|two percent
-        3rd|fourth""",
+        3rd|fourth; millions|billions; a -5 chill|a 5 chill; in 1990 -5|in 1990 5""",
         "name": """Austria|Australia; Dr. Ito|Dr. Sato; J. Smith|J. Jones; NATO|OPEC; March|April; iPhone|iPad
         Henry VII|Henry VIII; fog. Curie saw it|fog. Bohr saw it; 《红楼梦》|《西游记》
         город Москва|город Казань""",
         "formula": "$a+b$|$a-b$; $x < y$|$x > y$; 2x + 3 = 7|2x + 7 = 3; $\\sqrt{a}$|$\\sqrt{b}$"
+        r"; $\sin(x)$|$\cos(x)$; $A \cup B$|$A \cap B$; $\binom{n}{k}$|$\binom{k}{n}$; $a_i$|$a_j$"
+        r"; $x \approx y$|$x \equiv y$; sin(x) = cos(y)|tan(x) = cos(y)"
         "; \n```\nif a:\n  b()\nc()\n```\n|\n```\nif a:\n  b()\n  c()\n```\n".replace("\n", "\v"),
     }.items(),
 )
@@ -68,6 +70,23 @@ def test_a_fact_may_come_from_the_context_but_not_from_nowhere(fact, kind):
     assert reason(SOURCE.format("fog"), REPLY.format(fact)) == f"invented {kind}"
     assert check(SOURCE.format("fog"), REPLY.format(fact), context=f"We met {fact}.") is None
     assert reason(SOURCE.format(fact), REPLY.format("fog"), context=f"We met {fact}.") == f"dropped {kind}"
+
+
+@pytest.mark.parametrize(
+    ("added", "expected"),
+    [("$x = 6$", "invented formula"), ("$y = 2$", "invented formula"), ("3x=6", None), ("$3x$", None)],
+)
+def test_a_part_of_a_term_backs_up_no_formula(added, expected):
+    both = "$3x = 6$ and $y = 2z$"
+    assert reason(SOURCE.format(both), REPLY.format(f"{both}, so {added}")) == expected
+
+
+def test_a_formula_backs_up_itself_whatever_stands_beside_it():
+    pieces = r"x 2 ab = + . , ( ) $ $$ \[ \] \le \quad {a} ² 000 \begin{align} \end{align} sin(x)"
+    generator = random.Random(0)
+    for _ in range(3000):
+        text = "".join(generator.choices([*pieces.split(), " ", " ", "="], k=12))
+        assert not formulas.unbacked(text, text), text
 
 
 def test_numbers_in_words_are_read_as_they_were_spelled():
@@ -102,6 +121,9 @@ def test_replies_that_are_no_rewriting():
         ("preamble", f"Here is the rewritten passage:\n\n{good}"),
         ("preamble", f"{good}\n\nLet me know if you need more."),
         ("leaked prompt", f"{good} Keep every fact, name and number, and add none."),
+        ("leaked prompt", f"<revised>{good}"),
+        ("leaked prompt", f"<text>\n{good}\n</text>"),
+        ("leaked prompt", f"{good} Your rewriting is fine."),
         ("leaked prompt", f"The text:\n{good}"),
         ("repetition", good + " and the fog came" * 6),
         ("repetition", f"{before} {good}"),

@@ -10,7 +10,9 @@ from typing import Any, Literal
 import tyro
 
 from megak3.cli.tables import print_table
+from megak3.data.agreement import warn
 from megak3.data.inputs import training_files
+from megak3.data.pictures import IMAGE_MARK
 from megak3.data.records import Format, Reader, TextUnit
 from megak3.data.shards import Executor, run_shards
 from megak3.endpoint import Endpoint
@@ -128,6 +130,8 @@ def rephrase(
     print(f"{plan['documents']:,} document(s) in {plan['shards']:,} shard(s).", flush=True)
     if plan["bad"] or plan["empty"]:
         print(f"Skipped {plan['bad']:,} bad and {plan['empty']:,} empty record(s).")
+    if plan["marked"]:
+        warn(f"{plan['marked']:,} document(s) have an {IMAGE_MARK} mark, but their images are left behind")
     try:
         run_shards(
             partial(run_shard, job),

@@ -30,8 +30,8 @@ _SIGNS = {
     rf"|\A\W*(?:okay, )?(?:here(?: is| are|['’]s)|below is)\b[^.\n]{{0,80}}(?:\b{_TEXT}\b|:\s*\n)|\A\W*以下是"
     rf"|\b(?:re(?:written|phrased|vised)|paraphrased|original|source) {_TEXT}\b"
     r"|\blet me know if\b|\bI hope (?:this|that) helps|\bI(?: have|['’]ve) (?:re(?:writ|phras)|kept)|改写后",
-    "leaked prompt": r"</?before>|\bthe text:|\b(?:rewrite|rephrase) (?:the|this) text"
-    r"|\b(?:my|your) own words",
+    "leaked prompt": r"</?(?:before|text|original|re(?:writ|phras|vis)\w+)>|\bthe text:"
+    r"|\b(?:rewrite|rephrase) (?:the|this) text|\b(?:my|your) (?:own words|rewrit(?:e|ing))",
 }
 
 

@@ -95,6 +95,8 @@ def numbers(text: str) -> list[Number]:
             readings.add((Decimal(years[:2] + years[-2:]), False))
         firm = match.start() not in labels and _is_firm(match)
         found.append(Number(match[0].strip(), frozenset(readings), firm))
+    for word in re.findall(r"\b(?:hundred|thousand|[mb]illion|trillion)s\b", text.lower()):
+        found.append(Number(word, frozenset({(word, False)}), True))
     for pattern, values in _HINTS.items():
         if hint := re.search(rf"\b(?:{pattern})\b", text, re.I):
             hinted = frozenset((Decimal(x.rstrip("%")), "%" in x) for x in values.split())
@@ -123,7 +125,8 @@ def _readings(match: re.Match[str]) -> Iterator[Value]:
     if match["sign"]:
         yield amount.copy_negate(), percent
     # "x minus 5" is "x - 5", whose 5 has no sign.
-    if not match["sign"] or _OPERAND.search(match.string, max(0, match.start() - 20), match.start()):
+    operand = _OPERAND.search(match.string, max(0, match.start() - 20), match.start())
+    if not match["sign"] or (operand and match["sign"].lower().startswith("minus")):
         yield amount, percent
 
 

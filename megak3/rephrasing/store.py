@@ -8,6 +8,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from megak3.data.pictures import IMAGE_MARK
 from megak3.data.records import Reader
 from megak3.data.shards import durable
 from megak3.errors import ConfigError, DataError
@@ -48,7 +49,7 @@ class Store:
         self, paths: Sequence[Path], reader: Reader, identity: dict[str, Any], shard_size: int, _: int
     ) -> None:
         """Reads all input into shards, so that a bad record shows before any request is paid for."""
-        size, counts = 0, {"documents": 0, "empty": 0, "bad": 0, "shards": 0}
+        size, counts = 0, {"documents": 0, "empty": 0, "bad": 0, "marked": 0, "shards": 0}
 
         def shard_of(record: dict[str, Any]) -> int:
             nonlocal size
@@ -127,6 +128,7 @@ def _documents(paths: Sequence[Path], reader: Reader, counts: dict[str, int]) ->
                 pieces.append(piece.text)
                 if piece.closes:
                     number, text, pieces = number + 1, "".join(pieces).replace("\r\n", "\n"), []
+                    counts["marked"] += IMAGE_MARK in text
                     if text.strip():
                         yield {"text": text, "source": str(path), "document": number}
                     else:
