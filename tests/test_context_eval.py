@@ -211,6 +211,18 @@ def test_synthetic_images_train_and_are_left_out_of_the_positions(tmp_path):
     assert all(x > 0 for row in found["retrieval"]["lengths"] for x in row["answer_loss"])
 
 
+def test_a_synthetic_corpus_is_scored_in_whole_documents_or_with_a_warning(folder, model, tmp_path, caplog):
+    synthesize(
+        [folder / "a.jsonl"], tokenizer="bytes", out=tmp_path / "o", length=90, count=3, kinds=("keys",)
+    )
+    documents = np.split(corpus := Corpus(tmp_path / "o").tokens, np.flatnonzero(corpus == 257)[:-1] + 1)
+    expected = np.concatenate([losses_of(model, x.tolist()) for x in documents]).mean()
+    assert report(folder, data=str(tmp_path / "o"), seq_len=100)["loss"] == pytest.approx(expected, rel=1e-8)
+    assert "parts questions" not in caplog.text
+    report(folder, data=str(tmp_path / "o"), seq_len=80)
+    assert "parts questions" in caplog.text
+
+
 def test_the_other_results_stay_and_the_picture_is_drawn(folder, alone, tmp_path, capsys):
     pytest.importorskip("matplotlib")
     plain = report(folder, seq_len=40, micro_batch=2)

@@ -12,11 +12,13 @@ from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from megak3.cli import main
+from megak3.cli.prepare import prepare
 from megak3.cli.synthesize import synthesize
 from megak3.data import Corpus, DataConfig, load_tokenizer, open_train
 from megak3.errors import ConfigError, DataError
 from megak3.layers import IGNORE
 from megak3.synthesis.names import is_held_out
+from tests.test_places import feed_of
 
 LABEL = r"\[[A-Z]{4}\]"
 TEXT_KINDS = ("keys", "chains", "order", "quotes", "tasks")
@@ -98,7 +100,7 @@ def test_the_recorded_evidence_gives_each_answer_and_the_end_does_not(inputs, tm
     length, spec = rng.randint(1200, 6000), str(inputs / "bpe.json") if seed % 2 else "bytes"
     options = {"length": length, "questions": rng.randint(1, 4), "seed": seed, "tokenizer": spec}
     tokenizer, documents = make(inputs, tmp_path / "o", kinds=TEXT_KINDS, count=10, **options)
-    assert [record["kind"] for _, record in documents] == [*TEXT_KINDS] * 2
+    assert Counter(record["kind"] for _, record in documents) == Counter(TEXT_KINDS * 2)
     for ids, record in documents:
         assert length - 24 <= len(ids) <= length
         assert ids.index(tokenizer.eos_id) == len(ids) - 1
@@ -122,6 +124,11 @@ def test_evidence_is_spread_and_unrelated_to_the_order_of_the_questions(inputs, 
     starts = np.array([[x["evidence"][0][0] for x in record["questions"]] for _, record in documents])
     assert np.histogram(starts, bins=4, range=(0, 1750))[0] == pytest.approx([150] * 4, abs=35)
     assert np.bincount(starts.argmax(1)) == pytest.approx([37.5] * 4, abs=16)
+
+
+def test_documents_at_an_even_stride_are_of_every_kind(inputs, tmp_path):
+    _, documents = make(inputs, tmp_path / "o", kinds=("keys", "chains"), length=300, count=40)
+    assert {record["kind"] for _, record in documents[::2]} == {"keys", "chains"}
 
 
 def test_a_quotation_from_a_text_that_has_copies_still_has_one_answer(tmp_path):
@@ -237,3 +244,62 @@ def test_a_new_output_drops_the_old_images(inputs, tmp_path):
     make(inputs, tmp_path / "o", files=("pictures.jsonl",), kinds=("images",), count=1)
     make(inputs, tmp_path / "o", count=1)
     assert Corpus(tmp_path / "o").images is None
+
+
+def test_by_default_other_texts_or_another_length_give_other_keys(inputs, tmp_path):
+    def prompts(texts, **options):
+        jsonl(tmp_path / "texts.jsonl", [{"text": story(n, 200)} for n in texts])
+        _, documents = make(tmp_path, tmp_path / "o", kinds=("keys",), **options)
+        return {x["prompt"] for _, record in documents for x in record["questions"]}
+
+    trained = prompts(range(10, 20))
+    assert prompts(range(10, 20)) == trained
+    assert not trained & (prompts(range(20, 30)) | prompts(range(10, 20), length=4000))
+
+
+def test_a_corpus_that_prepare_wrote_over_an_output_is_not_replaced(inputs, tmp_path):
+    make(inputs, tmp_path / "o", count=1)
+    (tmp_path / "o.idx").unlink()  # as a kill leaves it
+    make(inputs, tmp_path / "o", count=1)
+    prepare([inputs / "texts.jsonl"], tokenizer="bytes", out=tmp_path / "o")
+    with pytest.raises(ConfigError, match="`synthesize` did not write it"):
+        make(inputs, tmp_path / "o", count=1)
+
+
+def test_an_output_inside_the_input_folder_is_not_read_as_text(inputs, tmp_path):
+    (tmp_path / "texts.txt").write_text(story(0, 2000))
+    first = make(tmp_path, tmp_path / "o", files=(".",))[1]
+    assert [make(tmp_path, tmp_path / name, files=(".",))[1] for name in "op"] == [first] * 2
+
+
+def test_the_mask_ends_with_an_answer_that_shares_a_token_with_its_lines_end(inputs, tmp_path):
+    vocabulary = {x: n for n, x in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "]Ċ"])}
+    bpe = Tokenizer(models.BPE(vocabulary, [("]", "Ċ")]))
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    bpe.decoder = decoders.ByteLevel()
+    bpe.add_special_tokens(["</s>"])
+    bpe.save(spec := str(tmp_path / "bpe.json"))
+    options = {"kinds": ("quotes",), "count": 1, "tokenizer": spec, "answers_only": True}
+    tokenizer, [(ids, record)] = make(inputs, tmp_path / "o", **options)
+    learned = tokenizer.decode(np.array(ids)[Corpus(tmp_path / "o").mask > 0].tolist())
+    assert learned == "".join(f"{x['answer']}\n" for x in record["questions"])
+
+
+@pytest.mark.parametrize(
+    ("options", "warnings"),
+    [
+        ({"seq_len": 2000}, 1),
+        ({"seq_len": 1999, "whole_documents": True}, 1),
+        ({"seq_len": 2000, "whole_documents": True}, 0),
+    ],
+)
+@pytest.mark.parametrize("role", ["train", "valid"])
+def test_a_run_says_once_that_its_rows_cut_the_documents(inputs, tmp_path, caplog, role, options, warnings):
+    make(inputs, tmp_path / "o")
+    make(inputs, tmp_path / "masked", length=1500, answers_only=True)
+    prepare([inputs / "texts.jsonl"], tokenizer="bytes", out=tmp_path / "text")
+    train, valid = [str(tmp_path / "text"), str(tmp_path / "masked")], str(tmp_path / "o")
+    data = DataConfig((*train, *[valid] * (role == "train")), valid if role == "valid" else None, **options)
+    feed_of(data).close()
+    said = [x for x in caplog.messages if "parts questions from their evidence" in x]
+    assert [f"documents of {valid}, which" in x for x in said] == [True] * warnings

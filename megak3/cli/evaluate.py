@@ -23,7 +23,7 @@ from megak3.data.mixing import open_corpora, ordered_rows
 from megak3.engine import evaluation
 from megak3.engine.capacity import host_memory
 from megak3.engine.display import PLAIN_INTERVAL
-from megak3.engine.feed import validation_batches
+from megak3.engine.feed import is_synthetic, validation_batches, warn_of_parted_questions
 from megak3.engine.launch import join_job, pick_device, world_size
 from megak3.engine.layouts import check_layout
 from megak3.engine.load import load_share
@@ -148,7 +148,11 @@ def evaluate(
         taken = "the built-in corpus" if builtin else "what the run validated on"
         raise DataError(f"with no --data PREFIX, this takes {taken}, but {error}") from None
     vocab_size, packed = weights.config.vocab_size, bool(own.get("whole_documents"))
-    rows = {x: ordered_rows(corpus, seq_len, vocab_size, packed) for x, corpus in corpora.items()}
+    rows = {
+        prefix: ordered_rows(corpus, seq_len, vocab_size, packed if own else is_synthetic(corpus))
+        for prefix, corpus in corpora.items()
+    }
+    warn_of_parted_questions(rows.values(), "give --data PREFIX, and a --seq-len")
     haystack = next(iter(corpora.values()))
     probe_sets = _probes(weights, haystack, settings, sorted(set(retrieval)), depths, probes)
     results: dict[str, dict[str, Any]] = {}

@@ -28,7 +28,7 @@ def synthesize(
     tasks: tuple[Path, ...] = (),
     questions: int = 8,
     answers_only: bool = False,
-    seed: int = 0,
+    seed: int | None = None,
     format: Format = "auto",
     field: str = "text",
     image_field: str | None = "images",
@@ -46,11 +46,12 @@ def synthesize(
         length: The most tokens in a document, with its images and its end-of-document token.
         count: How many documents to make.
         out: The prefix of the files to write. Only an earlier output of this command is replaced.
-        kinds: The kinds of question, which the documents take in turn. Default: all that the input allows.
+        kinds: The kinds of question, which share the documents equally. Default: all that the input allows.
         tasks: JSONL files of sub-tasks: records with a context, a question, an answer and perhaps images.
         questions: How many end each document, if they fit.
         answers_only: Write a mask, as for conversations, so that the loss covers only the answers.
-        seed: The same input, flags and seed give the same files.
+        seed: Decides the keys and answers, so give each corpus its own. Default: one that the input and
+            --length decide.
         format: As for `prepare`, and so are the flags below.
         field: The JSONL key or Parquet column that holds the text.
         image_field: The key or column that lists image paths. None ignores it.
@@ -71,6 +72,7 @@ def synthesize(
 
     reader = Reader(field, document, format, on_bad if skip_bad else None, image_field, max_patches)
     paths, task_paths = training_files(files, glob, "text"), find_files(tasks, "*")
+    paths = [x for x in paths if x in files or not x.name.endswith(EVIDENCE)]  # earlier outputs in a folder
     with unwinding_on_sigterm():
         made = synthesize_corpus(
             paths, task_paths, out, plan, reader=reader, tokenizer=load_tokenizer(tokenizer, eos=eos)

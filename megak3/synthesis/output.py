@@ -4,18 +4,20 @@ import json
 import logging
 import os
 import random
+import re
 import shutil
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from megak3.data.corpus import CorpusWriter
+from megak3.data.corpus import Corpus, CorpusWriter
 from megak3.data.images import ImageWriter
 from megak3.data.records import Reader
 from megak3.data.tokenizer import Tokenizer, holds_only_a_tokenizer
@@ -40,9 +42,10 @@ class Synthesis:
     length: int
     count: int
     kinds: Sequence[str] = ()
-    """Documents take these in turn. None named: all that the input allows."""
+    """Documents share these equally. None named: all that the input allows."""
     questions: int = 8
-    seed: int = 0
+    seed: int | None = None
+    """None: the input and `length` make one. Corpora with one seed share their keys and answers."""
     answers_only: bool = False
 
     def __post_init__(self) -> None:
@@ -115,14 +118,25 @@ def _check_out(out: Path, inputs: Sequence[Path]) -> None:
             raise ConfigError(f"--out {out} would overwrite the input {path}; choose another --out")
     for path in filter(Path.exists, outputs):
         ours = holds_only_a_tokenizer(path) if path.suffix == ".tokenizer" else path.is_file()
-        if not (ours and outputs[0].is_file()):
+        if not (ours and _describes(outputs[0], out)):
             raise ConfigError(
                 f"{path} would be replaced, but `synthesize` did not write it; choose another --out"
             )
 
 
+def _describes(evidence: Path, out: Path) -> bool:
+    """`prepare` may have replaced the corpus since, and left the evidence."""
+    if not evidence.is_file():
+        return False
+    with suppress(DataError), evidence.open("rb") as lines:  # a kill may have left no corpus that opens
+        sizes = (re.search(rb'"tokens": (\d+)', line) for line in lines)
+        return len(Corpus(out)) == sum(int(size[1]) for size in sizes if size)
+    return True
+
+
 def _write(pool: Pool, kinds: Sequence[str], plan: Synthesis, prefix: Path) -> Summary:
     summary, tokenizer = Summary(pool.long_tasks), pool.speller.tokenizer
+    seed = f"{pool.crc} at {plan.length}" if plan.seed is None else plan.seed
     tokenizer.save(f"{prefix}.tokenizer")
     with (
         CorpusWriter(prefix, tokenizer.vocab_size) as writer,
@@ -130,7 +144,9 @@ def _write(pool: Pool, kinds: Sequence[str], plan: Synthesis, prefix: Path) -> S
         open(f"{prefix}{EVIDENCE}", "w", encoding="utf-8") as evidence,
     ):
         for number in _with_progress(range(plan.count), "document"):
-            kind, rng = kinds[number % len(kinds)], random.Random(f"document {number} of {plan.seed}")
+            turn, place = divmod(number, len(kinds))  # in a fixed order, `eval --batches` might see one kind
+            kind = random.Random(f"kinds {turn} of {seed}").sample(kinds, len(kinds))[place]
+            rng = random.Random(f"document {number} of {seed}")
             document, questions = make_document(pool, kind, plan.length, plan.questions, rng)
             record = {"version": _VERSION, "kind": kind, "start": writer.tokens, "tokens": len(document)}
             print(json.dumps(record | {"questions": questions}), file=evidence)
@@ -138,7 +154,7 @@ def _write(pool: Pool, kinds: Sequence[str], plan: Synthesis, prefix: Path) -> S
                 album.add(writer.tokens + stop - 1 - picture.tokens, picture)
             writer.add(document.tokens, np.array([len(document)]), np.array([True]))
             if plan.answers_only:
-                writer.add_mask(_answers(len(document), questions))
+                writer.add_mask(_answers(document.tokens, questions, tokenizer))
             summary.documents[kind] += 1
             summary.questions[kind] += len(questions)
             summary.lengths.add(len(document))
@@ -146,10 +162,12 @@ def _write(pool: Pool, kinds: Sequence[str], plan: Synthesis, prefix: Path) -> S
     return summary
 
 
-def _answers(length: int, questions: Sequence[dict[str, Any]]) -> np.ndarray:
-    trained = np.zeros(length, bool)
+def _answers(tokens: np.ndarray, questions: Sequence[dict[str, Any]], tokenizer: Tokenizer) -> np.ndarray:
+    """With the line's end, or an answer would never stop. Kimi's tokenizer joins that to a `]` before it."""
+    trained = np.zeros(len(tokens), bool)
     for start, stop in (question["answer_at"] for question in questions):
-        trained[start : stop + 1] = True  # with the line's end, or an answer would never stop
+        ended = tokenizer.token_bytes(int(tokens[stop - 1])).endswith(b"\n")
+        trained[start : stop if ended else stop + 1] = True
     return trained
 
 

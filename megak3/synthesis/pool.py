@@ -2,6 +2,7 @@
 
 import json
 import random
+import zlib
 from array import array
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -21,7 +22,7 @@ class Pool:
     def __init__(self, file: BinaryIO, speller: Speller) -> None:
         self._file, self.speller = file, speller
         self.texts, self.pictured, self.tasks = array("q"), array("q"), array("q")
-        self.tokens = self.long_tasks = 0
+        self.tokens = self.long_tasks = self.crc = 0
 
     def add_texts(self, path: Path, reader: Reader, longest: int) -> None:
         """Each is divided into entries of at most `longest` tokens."""
@@ -84,7 +85,8 @@ class Pool:
         offset = self._file.tell()
         described = [(a, b, [*map(len, x.frames)], x.original, x.size) for a, b, x in piece.pictures]
         self._file.write(json.dumps([len(piece), notes, described]).encode() + b"\n")
-        self._file.write(piece.tokens.astype(np.int32).tobytes())
+        self._file.write(tokens := piece.tokens.astype(np.int32).tobytes())
+        self.crc = zlib.crc32(tokens, self.crc)
         self._file.writelines(frame for _, _, picture in piece.pictures for frame in picture.frames)
         return offset
 
