@@ -21,7 +21,7 @@ pytest.importorskip("datatrove", reason="needs the curate extra")
 from megak3.cli import main
 from megak3.cli.curate import curate
 from megak3.cli.prepare import prepare
-from megak3.curation import matching, plan, scan
+from megak3.curation import matching, pipeline, plan, scan
 from megak3.curation.settings import Evals
 from megak3.data import Corpus
 from megak3.data.shards import Executor
@@ -263,6 +263,27 @@ def test_images_and_clips(capsys):
     assert Corpus("tokens").images.frames == 9
     photo(9).save("in/0.jpg")
     assert 2 in ids()
+
+
+def test_the_flags_for_the_raw_files_do_not_misread_the_output(capsys):
+    write_jsonl(Path("in/a"), [{"body": "Describe <image>.", "pics": [f"{n}.png"]} for n in range(3)])
+    for n in range(3):
+        photo(n).save(f"in/{n}.png")
+    flags = {"field": "body", "image_field": "pics"}
+    assert run("in/a", **flags) == run("out", out="again", format="text", **flags)
+    prepare([Path("out")], tokenizer="bytes", out=Path("tokens"), **flags)
+    assert Corpus("tokens").images.frames == 3 and "gave no image" not in str(capsys.readouterr())
+    run("in/a", field="body", image_field="pix")
+    assert "--image-field pix gave no image" in capsys.readouterr().err
+
+
+def test_another_field_or_other_code_filters_again(monkeypatch):
+    write_jsonl(Path("in/a.jsonl"), [{"text": "One.", "title": "Two."}, {"text": "Three.", "title": "Four."}])
+    assert texts(run()) == ["One.", "Three."] and texts(run(field="title")) == ["Two.", "Four."]
+    assert Path(scan.__file__).read_text() in pipeline._code()
+    monkeypatch.setattr(pipeline, "_code", lambda: ["a later release"])
+    monkeypatch.setattr(scan, "chosen_rules", lambda *_: [("quality", "new", lambda x: "T" * ("T" in x.raw))])
+    assert texts(run(field="title")) == ["Four."]
 
 
 def test_the_report_is_plain_text_and_warns(capsys):

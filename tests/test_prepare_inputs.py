@@ -6,6 +6,7 @@ import io
 import json
 import os
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from megak3.cli.prepare import prepare
+from megak3.data.inputs import training_files
 from megak3.data.pictures import patches, picture_of
 from megak3.data.records import find_files
 from megak3.errors import ConfigError, DataError
@@ -160,12 +162,62 @@ def test_a_curated_folder_gives_its_listed_files_and_its_split(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "paths",
+    ["m/train m/valid", "m/valid m", "m/valid/0.jsonl.gz m/train/0.jsonl.gz", "links", "m/train links/v"],
+)
+def test_held_out_files_stay_so_by_any_path(tmp_path, monkeypatch, paths):
+    monkeypatch.chdir(tmp_path)
+    (curated(Path("m"), train="ab", valid="v") / "train/left-over.txt").unlink()
+    Path("links").mkdir()
+    Path("links/t").symlink_to("../m/train")
+    Path("links/v").symlink_to("../m/valid/0.jsonl.gz")
+    prepare(files := list(map(Path, paths.split())), tokenizer="bytes", out=Path("c"))
+    assert (documents(Path("c")), documents(Path("c.valid"))) == (as_bytes("ab"), as_bytes("v"))
+    with pytest.raises(ConfigError, match="is held out"):
+        training_files(files, "*", "rephrasings")
+
+
+def test_held_out_files_alone_are_a_corpus_and_the_report_is_none(tmp_path):
+    folder = curated(tmp_path / "m", train="ab", valid="v")
+    prepare([folder / "valid"], tokenizer="bytes", out=tmp_path / "c")
+    assert documents(tmp_path / "c") == as_bytes("v") and not (tmp_path / "c.valid.idx").exists()
+    with pytest.raises(DataError, match=r"report.txt is not data.*give the folder"):
+        find_files([folder / "report.txt", folder / "train"], "*")
+    (folder / "valid/0.jsonl.gz").write_bytes(b"")
+    with pytest.raises(DataError, match="missing or empty"):
+        find_files([folder / "valid"], "*")
+
+
+def test_another_input_that_repeats_held_out_documents_is_reported(tmp_path, capsys):
+    folder = curated(tmp_path / "m", train="ab", valid="uvw")
+    for texts, said in (("xyz", False), ("avxwv", True), (None, True)):  # the last finds the receipt
+        if texts:
+            (tmp_path / "more.jsonl").write_bytes(jsonl(texts))
+        prepare([folder, tmp_path / "more.jsonl"], tokenizer="bytes", out=tmp_path / "c")
+        printed = capsys.readouterr().err
+        assert ("are copies" in printed) == ("Warning: 3 document(s)" in printed) == said
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_images_that_are_not_read_are_mentioned(tmp_path, caplog, capsys, name):
+    record = {"text": "A photo.", "image": "a.png"}
+    data = parquet(text=["A photo."], image=["a.png"]) if "parquet" in name else json.dumps(record).encode()
+    (tmp_path / name).write_bytes(data)
+    prepare([tmp_path / name], tokenizer="bytes", out=tmp_path / "c", image_field=None)
+    assert not caplog.text
+    prepare([tmp_path / name], tokenizer="bytes", out=tmp_path / "c", image_field="imgae")
+    assert caplog.text.count("Give --image-field image ") == 1
+    assert "--image-field imgae gave no image" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
     ("spoil", "message"),
     [
         (lambda folder: (folder / "curated.json").unlink(), "is unfinished"),
         (lambda folder: (folder / "curated.json").write_text("{"), "is damaged"),
         (lambda folder: (folder / "curated.json").write_text('{"version": 2}'), "has version 2"),
         (lambda folder: (folder / "train/0.jsonl.gz").unlink(), "which is missing"),
+        (lambda folder: (folder / "train/0.jsonl.gz").write_bytes(b""), "missing or empty"),
     ],
 )
 def test_a_spoiled_curated_folder_is_refused(tmp_path, spoil, message):

@@ -131,6 +131,8 @@ def prepare(
     print(f"Read {len(parts):,} file(s), {size / 1e6:,.1f} MB, in {seconds:,.1f} s: {formats}.")
     if field != "text" and set(summary.formats) == {"text"}:
         print(f"--field {field} was not used. If the files hold records, give --format jsonl or csv.")
+    if image_field not in (None, "images") and not any(sizes["frames"] for sizes in summary.corpora):
+        print(f"--image-field {image_field} gave no image.")
     if (bad := summary.bad + len(unreadable)) or summary.empty:
         print(f"Skipped {bad:,} bad and {summary.empty:,} empty record(s).")
     _describe(prepared, "pair" if pairs else "conversation" if chat else None, valid_fraction)
@@ -164,6 +166,12 @@ def _describe(prepared: "Prepared", kind: str | None, fraction: float) -> None:
     elif fraction and not fraction / 2 <= share <= fraction * 2:
         print(
             f"{out}.valid has {share:.2%} of the documents, since copies stay together and are not divided."
+        )
+    if summary.leaked:
+        print(
+            f"Warning: {summary.leaked:,} document(s) in {out} are copies of those in {out}.valid. "
+            "Give all the inputs to one `megak3 curate`, and prepare only its folder.",
+            file=sys.stderr,
         )
     if len(prefixes) == 1 and Path(f"{out}.valid.idx").exists():
         print(f"{out}.valid is from an earlier run, and may share documents with the new {out}.")

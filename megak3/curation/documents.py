@@ -5,7 +5,7 @@ import io
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -45,7 +45,8 @@ class Source(NamedTuple):
 
     path: Path
     stamp: list[int]
-    field: str
+    field: str | None
+    """As an `Input`'s."""
     part: range | None = None
 
 
@@ -118,7 +119,7 @@ def _line(record: dict[str, Any]) -> bytes:
 
 def read_documents(source: Source, reader: Reader, images: dict[str, list[int]]) -> Iterator[Document]:
     """`images` gets the stamps of the image files."""
-    flags = vars(replace(reader, field=source.field))
+    flags = vars(reader.for_input(source.field))
     whole = _WholeReader(**flags, part=source.part, images=images)
     for place, text, passage in _passages(source.path, whole):
         try:
@@ -134,7 +135,7 @@ def read_documents(source: Source, reader: Reader, images: dict[str, list[int]])
 
 def read_values(path: Path) -> Iterator[tuple[Place, dict[str, Any]]]:
     """Records with any fields. A line of a text file is one whose key is empty."""
-    reader = _WholeReader("", "line")
+    reader = _WholeReader("", "line", image_field=None)
     try:
         for place, text, _ in _passages(path, reader):
             yield place, reader.last.get("record", {"": text})

@@ -15,7 +15,7 @@ import numpy as np
 from megak3.curation.classifier import downloaded
 from megak3.curation.contamination import LEAST_WORDS
 from megak3.curation.documents import read_documents
-from megak3.curation.folder import REMOVED, REPORT, SPLITS, VERSION, Folder
+from megak3.curation.folder import REMOVED, REPORT, SPLITS, Folder
 from megak3.curation.matching import match, row_starts
 from megak3.curation.output import write
 from megak3.curation.plan import digest, shards_of
@@ -48,8 +48,8 @@ def curate_corpus(
     evals = replace(filters.evals, files=tuple(find_files(filters.evals.files, "*")))
     filters = replace(filters, evals=evals, classifier=downloaded(filters.classifier))
     model = sorted(Path(filters.classifier.model).iterdir()) if filters.classifier.model else []
-    reading = [reader.unit, reader.format, reader.image_field, skip_bad]
-    key = digest(VERSION, reading, asdict(filters), [stamp(x) for x in (*evals.files, *model)])
+    reading = [reader.field, reader.unit, reader.format, reader.image_field, skip_bad]
+    key = digest(_code(), reading, asdict(filters), [stamp(x) for x in (*evals.files, *model)])
     judge = judge_for(filters, key)
     shards = [
         Shard(group, folder.scans / digest(key, group, [x.path.absolute() for x in group]))
@@ -89,12 +89,22 @@ def curate_corpus(
             outcome = json.loads((folder.run / "outcome.json").read_bytes())
     except OSError as error:
         raise DataError(f"cannot write {out}: {error}; finished shards are kept for the next try") from error
+    if reader.image_field not in (None, "images") and not any((x / "frames").stat().st_size for x in scans):
+        outcome["warnings"].append(f"--image-field {reader.image_field} gave no image")
     if not outcome["train"]:
         report = f"{folder.run / REPORT}; the earlier result stays" if folder.marker() else out / REPORT
         raise DataError(
             f"no document is left: {'; '.join(outcome['why']) or 'the input holds none'}. See {report}"
         )
     return outcome
+
+
+def _code() -> list[str]:
+    """Another release may read or judge a document in another way."""
+    package = Path(__file__).parents[1]
+    return [
+        x.read_text("utf-8") for name in ("curation", "data") for x in sorted(package.glob(f"{name}/*.py"))
+    ]
 
 
 def _inputs(

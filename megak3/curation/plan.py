@@ -23,11 +23,12 @@ def shards_of(inputs: Sequence[Input], reader: Reader) -> Iterator[list[Source]]
     """Each small file decides by itself whether it ends a shard, so mending one leaves the others alone."""
     group: list[Source] = []
     for found in inputs:
-        source = Source(found.path, stamp(found.path), found.field or reader.field)
+        source = Source(found.path, stamp(found.path), found.field)
         size, cuts = source.stamp[0] if source.stamp else 0, [0]
         if size > 2 * SHARD_BYTES:
             with opened(source.path) as file:
-                cuts = reader.cuts(source.path, file, max(SHARD_BYTES, size // _MOST_PARTS + 1))
+                step = max(SHARD_BYTES, size // _MOST_PARTS + 1)
+                cuts = reader.for_input(source.field).cuts(source.path, file, step)
         parts = [range(*ends) for ends in pairwise([*cuts, size])] if len(cuts) > 1 else [None]
         for part in parts:
             group.append(source._replace(part=part))

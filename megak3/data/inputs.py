@@ -5,6 +5,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatch
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from megak3.errors import ConfigError, DataError
 
 _GENERATED = (".bin", ".idx", ".images", ".mask", ".checksums", ".tokenizer", "__pycache__")
 _MARKER, _CURATING = "curated.json", ".curate"
+_SIDES, _ACCOUNTS = ("train", "valid"), (_MARKER, "report.txt", "removed.jsonl.gz")
 
 OnBad = Callable[[DataError], None] | None
 
@@ -53,8 +55,12 @@ def find_inputs(paths: Sequence[Path], pattern: str, on_bad: OnBad = None) -> li
                 raise DataError(f"the folder {path} holds no file that matches --glob {pattern!r}")
         elif not path.is_file():
             raise DataError(_why_no_file(path))
-        elif walk.is_new(path, os.path.realpath(path)):
-            inputs.append(Input(path))
+        elif path.name in _ACCOUNTS and _curated(path.parent) is not None:
+            raise DataError(
+                f"{path} is not data, but `curate`'s account of it; give the folder {path.parent}"
+            )
+        else:
+            inputs += walk.file(path, os.path.realpath(path))
     if walk.repeats:
         warn(
             f"{len(walk.repeats):,} path(s) lead to what is read already, and are left out, "
@@ -78,9 +84,19 @@ class _Walk:
     def __init__(self, pattern: str, on_bad: OnBad) -> None:
         self._pattern, self._on_bad = pattern, on_bad
         self._seen: set[str] = set()
+        self._listed = cache(lambda folder: {x.path: x for x in _curated(folder) or ()})
         self.repeats: list[Path] = []
 
-    def is_new(self, path: Path, real: str) -> bool:
+    def file(self, path: Path, real: str) -> list[Input]:
+        """Nothing, if it came before. What `curate` held out stays so, by whatever path it is reached."""
+        if not self._is_new(path, real):
+            return []
+        for place in (Path(real), path.absolute()):
+            if place.parent.name in _SIDES and (listed := self._listed(place.parents[1]).get(place)):
+                return [_copied(listed._replace(path=path))]
+        return [Input(path)]
+
+    def _is_new(self, path: Path, real: str) -> bool:
         if real in self._seen:
             self.repeats.append(path)
             return False
@@ -102,18 +118,16 @@ class _Walk:
                 yield from self._below(link, real, links)
 
     def _below(self, folder: Path, real: str, links: deque[Path]) -> Iterator[Input]:
-        if not self.is_new(folder, real):
+        if not self._is_new(folder, real):
             return
         try:
             with os.scandir(folder) as listing:
                 entries = {entry.name: entry for entry in listing}
         except OSError as error:
             raise DataError(f"cannot list {folder}: {error.strerror}") from None
-        if _CURATING in entries or _MARKER in entries:
-            listed = _curated(folder, _CURATING in entries)
-            if listed is not None:
-                yield from (x for x in listed if self.is_new(x.path, os.path.realpath(x.path)))
-                return
+        if (_CURATING in entries or _MARKER in entries) and (listed := _curated(folder)):
+            yield from (_copied(x) for x in listed if self._is_new(x.path, os.path.realpath(x.path)))
+            return
         for name, entry in sorted(entries.items()):
             if name[0] == "." or name.endswith(_GENERATED):
                 continue
@@ -129,7 +143,7 @@ class _Walk:
             if not regular and not path.exists():  # it may have stood for a folder
                 warn(_why_no_file(path))
         elif regular:
-            yield from [Input(path)] * self.is_new(path, real)
+            yield from self.file(path, real)
         elif self._on_bad:
             self._on_bad(DataError(_why_no_file(path)))
         else:
@@ -145,10 +159,20 @@ def _why_no_file(path: Path) -> str:
     return f"{path} is a link to {path.readlink()}, which {'is a loop' if loops else 'does not exist'}"
 
 
-def _curated(folder: Path, curating: bool) -> list[Input] | None:
-    """None if the marker is a user's own file of that name."""
+def _copied(listed: Input) -> Input:
+    """gzip notices any cut but one that leaves nothing."""
+    if not (listed.path.is_file() and listed.path.stat().st_size):
+        raise DataError(f"{_MARKER} lists {listed.path}, which is missing or empty; copy the folder again")
+    return listed
+
+
+def _curated(folder: Path) -> list[Input] | None:
+    """None if there is no marker, or it is a user's own file of that name."""
     marker, again = folder / _MARKER, "repeat the `megak3 curate` command"
+    curating = (folder / _CURATING).exists()
     if not marker.exists():
+        if not curating:
+            return None
         raise DataError(f"{folder} is unfinished: it has no {_MARKER}; {again}")
     try:
         with marker.open("rb") as file:
@@ -162,8 +186,6 @@ def _curated(folder: Path, curating: bool) -> list[Input] | None:
         return None
     if version != 1:
         raise DataError(f"{marker} has version {version!r}, and this megak3 reads 1; upgrade megak3")
-    if missing := next((x.path for x in listed if not x.path.is_file()), None):
-        raise DataError(f"{marker} lists {missing}, which is missing; copy the folder again")
     if not listed:
         raise DataError(f"`curate` kept no document in {folder}; its report says why")
     return listed

@@ -3,7 +3,7 @@
 import io
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from dataclasses import field as attribute
@@ -97,6 +97,12 @@ class Reader:
         """Conversations are rendered as they are read, so that an error can name its line."""
         return replace(self, form=chat_format(tokenizer) if self.chat or self.pairs else None)
 
+    def for_input(self, field: str | None) -> "Reader":
+        """`field` is an `Input`'s. The flags that fit the raw files do not fit what `curate` made of them."""
+        if field is None:
+            return self
+        return replace(self, field=field, format="auto", image_field=self.image_field and "images")
+
     def format_of(self, path: Path, file: BinaryIO) -> tuple[Format, str | None]:
         """The format that it is read in, and its compression."""
         form, codec = detect(path, file, self.format, self.field)
@@ -145,6 +151,8 @@ class Reader:
         form, codec = self.format_of(path, file)
         if form == "parquet":
             columns = () if self.form else (self.field, self.image_field)
+            for note in self._unread_images(pq.read_schema(file).names):
+                (self.on_note or self.say)(str(path), note)
             yield from self._documents(path, "row", parquet_rows(path, file, columns, self.ignore, part))
             return
         stream = pa.CompressedInputStream(file, codec) if codec else file
@@ -201,8 +209,19 @@ class Reader:
             return piece
         text = self._text(record)
         if not (items := self.image_field and record.get(self.image_field)):
+            notes += self._unread_images(record)
             return Passage(text, closes=True)
         return interleave(text, read_items(items, folder, self.max_patches))
+
+    def _unread_images(self, keys: Container[str]) -> list[str]:
+        if self.form or not self.image_field or self.image_field in keys:
+            return []
+        return [
+            f"its {key!r} is not read as images. Give --image-field {key} to the command that reads the raw "
+            "files, or `--image-field None` to go without"
+            for key in ("image", "images")
+            if key in keys
+        ]
 
     def _text(self, record: dict[str, Any]) -> str:
         if self.field not in record:

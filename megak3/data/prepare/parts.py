@@ -4,7 +4,6 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from hashlib import blake2b
 from itertools import pairwise
 from pathlib import Path
@@ -38,7 +37,7 @@ class Part(NamedTuple):
         return None if self.size == self.stamp[0] else range(self.start, self.stop)
 
     def reader(self, reader: Reader) -> Reader:
-        return reader if self.field is None else replace(reader, field=self.field, format="auto")
+        return reader.for_input(self.field)
 
     def open(self) -> BinaryIO:
         try:
@@ -48,12 +47,12 @@ class Part(NamedTuple):
 
 
 def whole_files(inputs: Sequence[Input]) -> list[Part]:
-    """Those for training come first."""
-    parts = []
+    """Those for training come first. Validation files alone are a corpus like any other."""
+    parts, split = [], not all(x.valid for x in inputs)
     for path, field, valid in sorted(inputs, key=lambda x: x.valid):
         if not (found := stamp(path)):
             raise DataError(f"{path} does not exist")
-        parts.append(Part(str(path), field, valid, found, 0, found[0]))
+        parts.append(Part(str(path), field, valid and split, found, 0, found[0]))
     return parts
 
 

@@ -93,6 +93,9 @@ class Index:
         data = read_runs(f"{self._prefix}.{table}", [start * dtype.itemsize], [stop * dtype.itemsize])
         return np.frombuffer(data, dtype)
 
+    def hashes(self) -> np.ndarray:
+        return self.rows("documents", 0, int(self.sizes["documents"]))["hash"]
+
     def below(self, table: str, column: str, value: int) -> int:
         """How many rows have less than `value` there."""
         return bisect_left(

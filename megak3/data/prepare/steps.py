@@ -42,6 +42,8 @@ class Summary:
     notes: dict[str, str] = field(default_factory=dict)
     """The first place of each warning."""
     parted_copies: bool = False
+    leaked: int = 0
+    """Training documents that are copies of ones that `curate` held out."""
 
 
 @dataclass(frozen=True)
@@ -96,8 +98,8 @@ class Job:
         counts = [int(index.sizes["documents"]) for index in indexes]
         held, parted = np.zeros(0, bool), False
         if 0 < sum(counts) <= shard_index.EXACT:
-            hashes = [x.rows("documents", 0, n)["hash"] for x, n in zip(indexes, counts, strict=True)]
-            held, parted = choose_exactly(np.concatenate(hashes), int(sum(counts) * self.fraction))
+            hashes = np.concatenate([index.hashes() for index in indexes])
+            held, parted = choose_exactly(hashes, int(sum(counts) * self.fraction))
         with durable(self.folder / "choice") as file:
             np.savez(file, held=held, parted=parted, firsts=np.cumsum([0, *counts]))
 
@@ -137,6 +139,8 @@ class Job:
         if self.fraction:
             with np.load(self.folder / "choice") as choice:
                 summary.parted_copies = bool(choice["parted"])
+        elif self.sides == 2:
+            summary.leaked = self._leaked(*members)
         for join, shards in zip(self.joins, members, strict=True):
             join.prefix.parent.mkdir(exist_ok=True)
             summary.corpora.append(join.lay_out(shards))
@@ -172,6 +176,13 @@ class Job:
     def _places(self, side: str, number: int, key: str) -> tuple[Path, Path]:
         whole = self.shard_folder(key) / "shard"
         return whole, self.folder / "split" / str(number) / side if self.fraction else whole
+
+    def _leaked(self, *sides: Sequence[tuple[int, str]]) -> int:
+        """`curate` kept its own training side clear of them, but has not seen the other inputs."""
+        train, valid = ((Index(self.shard_folder(key) / "shard").hashes() for _, key in x) for x in sides)
+        if not len(held := np.unique(np.concatenate(list(valid)))):
+            return 0
+        return sum(int((held.take(held.searchsorted(x), mode="clip") == x).sum()) for x in train)
 
     def _report(self, key: str) -> Report:
         return Report(**json.loads((self.shard_folder(key) / "shard.report").read_bytes()))
