@@ -390,3 +390,12 @@ def test_bad_settings_are_refused_before_any_work(flags, message):
     with pytest.raises((ConfigError, DataError), match=message):
         run(**flags)
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_conversations_are_sent_to_the_command_that_reads_them(name):
+    record = {"messages": [{"role": "user", "content": "Hello."}]}
+    write_jsonl(Path("a.jsonl"), [record])
+    pq.write_table(pa.Table.from_pylist([record]), "a.parquet")
+    with pytest.raises(DataError, match="`prepare --chat`"):
+        run(name)

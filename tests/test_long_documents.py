@@ -224,7 +224,7 @@ def test_a_run_that_is_packed_ahead_resumes_under_cp_and_tp(tmp_path, capsys):
     lengths = rng.choices([3, 7, 11, 40], k=2500)
     prefix = write_megatron(tmp_path / "c", [[rng.choices(range(256), k=n)] for n in lengths])
     flags = ["--data.long-weight", "4", "--data.long-from", "11", "--data.seq-len", "16"]
-    pack(["k3-tiny", "--data.train", prefix, *flags])
+    pack(["k3-tiny", "--data.train", prefix, "--out", str(tmp_path / "parts"), *flags])
     assert f"{lengths.count(40)} of 2,500 documents" in capsys.readouterr().out
     (ahead,) = (tmp_path / ".c.packing").glob("*.v1")
     written = ahead.stat().st_mtime_ns

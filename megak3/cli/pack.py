@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
+from megak3.cli import train
 from megak3.cli.recipe_flags import parse
 from megak3.cli.signals import unwinding_on_sigterm
 from megak3.engine.feed import TextFeed
@@ -13,8 +14,11 @@ from megak3.parallel import Mesh
 
 
 @dataclass(frozen=True)
-class Options:
-    """Pack a run's conversations and whole documents ahead, with no GPU. Give it the flags of `train`."""
+class Options(train.Options):
+    """Pack a run's conversations and whole documents ahead, with no GPU.
+
+    Give it the flags of `train`. --out and --timeout have no effect here.
+    """
 
 
 def pack(argv: Sequence[str]) -> None:

@@ -144,7 +144,7 @@ def parquet_rows(
     if wanted and wanted[0] not in names:
         raise Misread(
             f"{path} has no column {wanted[0]!r}; choose one of {names[:12]} with --field, "
-            "or read conversations with --chat or --pairs"
+            "or read conversations with `prepare --chat` or --pairs"
         )
     columns = [name for name in names if (name in wanted if wanted else name not in ignore)]
     for group, (first, place) in enumerate(row_groups(table, size)):

@@ -227,8 +227,12 @@ class Reader:
         if self.field not in record:
             raise DataError(
                 f"there is no field {self.field!r}; choose one of {list(record)[:12]} with --field"
-                + (", or read conversations with --chat" if {*HISTORY, "instruction"} & {*record} else "")
-                + (", or read preferences with --pairs" if "chosen" in record else "")
+                + (
+                    ", or read conversations with `prepare --chat`"
+                    if {*HISTORY, "instruction"} & {*record}
+                    else ""
+                )
+                + (", or read preferences with `prepare --pairs`" if "chosen" in record else "")
                 + ", or read the file whole with --format text"
             )
         text = record[self.field]
