@@ -66,6 +66,8 @@ def find_inputs(paths: Sequence[Path], pattern: str, on_bad: OnBad = None) -> li
             f"{len(walk.repeats):,} path(s) lead to what is read already, and are left out, "
             f"such as {walk.repeats[0]}"
         )
+    if not walk.met_curated and all(x.valid for x in inputs):  # asked for by name, and alone
+        return [x._replace(valid=False) for x in inputs]
     return inputs
 
 
@@ -86,6 +88,7 @@ class _Walk:
         self._seen: set[str] = set()
         self._listed = cache(lambda folder: {x.path: x for x in _curated(folder) or ()})
         self.repeats: list[Path] = []
+        self.met_curated = False
 
     def file(self, path: Path, real: str) -> list[Input]:
         """Nothing, if it came before. What `curate` held out stays so, by whatever path it is reached."""
@@ -126,6 +129,7 @@ class _Walk:
         except OSError as error:
             raise DataError(f"cannot list {folder}: {error.strerror}") from None
         if (_CURATING in entries or _MARKER in entries) and (listed := _curated(folder)):
+            self.met_curated = True
             yield from (_copied(x) for x in listed if self._is_new(x.path, os.path.realpath(x.path)))
             return
         for name, entry in sorted(entries.items()):

@@ -47,12 +47,12 @@ class Part(NamedTuple):
 
 
 def whole_files(inputs: Sequence[Input]) -> list[Part]:
-    """Those for training come first. Validation files alone are a corpus like any other."""
-    parts, split = [], not all(x.valid for x in inputs)
+    """Those for training come first."""
+    parts = []
     for path, field, valid in sorted(inputs, key=lambda x: x.valid):
         if not (found := stamp(path)):
             raise DataError(f"{path} does not exist")
-        parts.append(Part(str(path), field, valid and split, found, 0, found[0]))
+        parts.append(Part(str(path), field, valid, found, 0, found[0]))
     return parts
 
 
