@@ -15,9 +15,8 @@ import pytest
 from PIL import Image, ImageOps
 
 from megak3.cli.prepare import prepare
-from megak3.data.inputs import training_files
 from megak3.data.pictures import patches, picture_of
-from megak3.data.records import find_files
+from megak3.data.records import Reader, find_files, training_files
 from megak3.errors import ConfigError, DataError
 from tests.test_prepare import as_bytes, documents, jsonl, parquet, run, zstd  # noqa: F401
 
@@ -174,7 +173,7 @@ def test_held_out_files_stay_so_by_any_path(tmp_path, monkeypatch, paths):
     prepare(files := list(map(Path, paths.split())), tokenizer="bytes", out=Path("c"))
     assert (documents(Path("c")), documents(Path("c.valid"))) == (as_bytes("ab"), as_bytes("v"))
     with pytest.raises(ConfigError, match="is held out"):
-        training_files(files, "*", "rephrasings")
+        training_files(files, "*", Reader("text", "file"), "rephrasings")
 
 
 def test_held_out_files_alone_are_a_corpus_and_the_report_is_none(tmp_path):

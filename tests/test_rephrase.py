@@ -297,6 +297,15 @@ def test_a_curated_folders_validation_side_is_rephrased_only_by_name(job, tmp_pa
     assert "Accepted 6 of 6" in job.run()
 
 
+def test_the_raw_files_flags_do_not_apply_to_a_curated_folder(job, tmp_path):
+    (kept := tmp_path / "curated/train").mkdir(parents=True)
+    job.file.rename(kept / "0.jsonl")
+    marker = {"version": 1, "field": "text", "train": ["train/0.jsonl"], "valid": []}
+    kept.with_name("curated.json").write_text(json.dumps(marker))
+    job.file = kept.parent
+    assert "Accepted 6 of 6" in job.run("--field", "body", "--format", "text")
+
+
 def test_own_styles_further_keys_and_the_models_verdict(job, tmp_path):
     (tmp_path / "styles.jsonl").write_text('\ufeff{"name": "log", "prompt": "Make it a {log}."}\r\n')
     verdicts = {102: "NO: it is negated.", 103: "Perhaps"}

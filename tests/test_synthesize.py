@@ -15,6 +15,7 @@ from megak3.cli import main
 from megak3.cli.prepare import prepare
 from megak3.cli.synthesize import synthesize
 from megak3.data import Corpus, DataConfig, load_tokenizer, open_train
+from megak3.data.evidence import is_synthetic
 from megak3.errors import ConfigError, DataError
 from megak3.layers import IGNORE
 from megak3.synthesis.names import is_held_out
@@ -262,6 +263,7 @@ def test_a_corpus_that_prepare_wrote_over_an_output_is_not_replaced(inputs, tmp_
     (tmp_path / "o.idx").unlink()  # as a kill leaves it
     make(inputs, tmp_path / "o", count=1)
     prepare([inputs / "texts.jsonl"], tokenizer="bytes", out=tmp_path / "o")
+    assert not is_synthetic(Corpus(tmp_path / "o"))
     with pytest.raises(ConfigError, match="`synthesize` did not write it"):
         make(inputs, tmp_path / "o", count=1)
 

@@ -19,11 +19,12 @@ from megak3.benchmarks.retrieval import score_retrieval
 from megak3.benchmarks.run import Benchmark, run_benchmark
 from megak3.data import Corpus, DataConfig, FiniteSource, builtin_corpus, load_tokenizer
 from megak3.data.agreement import require_tokenizer
+from megak3.data.evidence import is_synthetic, warn_of_parted_questions
 from megak3.data.mixing import open_corpora, ordered_rows
 from megak3.engine import evaluation
 from megak3.engine.capacity import host_memory
 from megak3.engine.display import PLAIN_INTERVAL
-from megak3.engine.feed import is_synthetic, validation_batches, warn_of_parted_questions
+from megak3.engine.feed import validation_batches
 from megak3.engine.launch import join_job, pick_device, world_size
 from megak3.engine.layouts import check_layout
 from megak3.engine.load import load_share

@@ -11,9 +11,8 @@ import tyro
 
 from megak3.cli.tables import print_table
 from megak3.data.agreement import warn
-from megak3.data.inputs import training_files
 from megak3.data.pictures import IMAGE_MARK
-from megak3.data.records import Format, Reader, TextUnit
+from megak3.data.records import Format, Reader, TextUnit, training_files
 from megak3.data.shards import Executor, run_shards
 from megak3.endpoint import Endpoint
 from megak3.errors import ConfigError, DataError
@@ -117,8 +116,8 @@ def rephrase(
     if inside := [path for path in files if out.resolve().is_relative_to(path.resolve())]:
         raise ConfigError(f"--out {out} is within the input {inside[0]}; name a folder outside it")
     (store := Store(out.absolute())).require_own()
-    paths = training_files(files, glob, "rephrasings")
     reader = Reader(field, document, format, _skipped if skip_bad else None, image_field=None)
+    paths, reader = training_files(files, glob, reader, "rephrasings")
     job = Job(store, settings, server, min_accepted)
     # Before a mistyped --model is recorded. A cluster's workers may reach a server that this node cannot.
     if executor.kind == "local" and not store.job.exists():

@@ -9,10 +9,10 @@ import tyro
 
 from megak3.cli.signals import unwinding_on_sigterm
 from megak3.data import load_tokenizer
-from megak3.data.inputs import training_files
-from megak3.data.records import Format, Reader, find_files
+from megak3.data.evidence import EVIDENCE
+from megak3.data.records import Format, Reader, find_files, training_files
 from megak3.errors import ConfigError, DataError
-from megak3.synthesis.output import EVIDENCE, Synthesis, synthesize_corpus
+from megak3.synthesis.output import Synthesis, synthesize_corpus
 
 _BAD_SHOWN = 10
 
@@ -71,8 +71,7 @@ def synthesize(
             print(f"skipped {error}", file=sys.stderr)
 
     reader = Reader(field, document, format, on_bad if skip_bad else None, image_field, max_patches)
-    paths, task_paths = training_files(files, glob, "text"), find_files(tasks, "*")
-    paths = [x for x in paths if x in files or not x.name.endswith(EVIDENCE)]  # earlier outputs in a folder
+    (paths, reader), task_paths = training_files(files, glob, reader, "text"), find_files(tasks, "*")
     with unwinding_on_sigterm():
         made = synthesize_corpus(
             paths, task_paths, out, plan, reader=reader, tokenizer=load_tokenizer(tokenizer, eos=eos)

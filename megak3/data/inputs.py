@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megak3.data.agreement import warn
-from megak3.errors import ConfigError, DataError
+from megak3.data.evidence import EVIDENCE
+from megak3.errors import DataError
 
 _GENERATED = (".bin", ".idx", ".images", ".mask", ".checksums", ".tokenizer", "__pycache__")
 _MARKER, _CURATING = "curated.json", ".curate"
@@ -30,17 +31,6 @@ class Input(NamedTuple):
 def find_files(paths: Sequence[Path], pattern: str) -> list[Path]:
     """The files given, and those in the folders given whose names match, each once and in a fixed order."""
     return [found.path for found in find_inputs(paths, pattern)]
-
-
-def training_files(paths: Sequence[Path], pattern: str, made: str) -> list[Path]:
-    """`find_files`, for a command whose output is trained on. `made` is what it makes of a document."""
-    inputs = find_inputs(paths, pattern)
-    if held := next((x.path.parent for x in inputs if x.valid), None):
-        raise ConfigError(
-            f"{held} is held out, and its {made} would leak into training; "
-            f"give {held.with_name('train')} as the input"
-        )
-    return [x.path for x in inputs]
 
 
 def find_inputs(paths: Sequence[Path], pattern: str, on_bad: OnBad = None) -> list[Input]:
@@ -134,6 +124,8 @@ class _Walk:
             return
         for name, entry in sorted(entries.items()):
             if name[0] == "." or name.endswith(_GENERATED):
+                continue
+            if name.endswith(EVIDENCE) and f"{name.removesuffix(EVIDENCE)}.idx" in entries:
                 continue
             if entry.is_symlink():
                 links.append(folder / name)

@@ -112,9 +112,12 @@ def shrunk_size(size: tuple[int, int], max_patches: int = MAX_PATCHES) -> tuple[
 
 def picture_ids(picture: Picture, tokenizer: Tokenizer) -> tuple[list[int], int]:
     """The ids that stand for a picture in a document, and the index of the first placeholder among them."""
-    begin, content, pad, end = (
-        tokenizer.special(f"<|media_{x}|>") for x in ("begin", "content", "pad", "end")
-    )
+    try:
+        begin, content, pad, end = (
+            tokenizer.special(f"<|media_{x}|>") for x in ("begin", "content", "pad", "end")
+        )
+    except DataError as error:
+        raise DataError(f"{error}. Images need K3's; --image-field None leaves them out") from None
     kind, (width, height) = "image" if len(picture.frames) == 1 else "video", picture.original
     head = [begin, *tokenizer.encode(f"{kind} {width}x{height}"), content]
     return [*head, *[pad] * picture.tokens, end], len(head)

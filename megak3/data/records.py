@@ -30,10 +30,11 @@ from megak3.data.formats import (
 )
 from megak3.data.formats import Format as Format
 from megak3.data.inputs import find_files as find_files
+from megak3.data.inputs import find_inputs
 from megak3.data.pairs import read_pair
 from megak3.data.pictures import IMAGE_MARK, MAX_PATCHES, Picture, picture_of, read_pictures
 from megak3.data.tokenizer import Tokenizer
-from megak3.errors import DataError
+from megak3.errors import ConfigError, DataError
 
 MAX_RECORD = 32_000_000  # characters in a JSONL line or a Parquet value, which is tokenised whole
 PIECE = 1_000_000  # characters of a text file that are tokenised at a time
@@ -51,6 +52,25 @@ class Passage(NamedTuple):
     """Each with the number of characters before it."""
     conversations: Sequence[Sequence[Segment]] = ()
     """One, or a chosen and a rejected one. Then `text` and `pictures` only tell the size."""
+
+
+def training_files(
+    paths: Sequence[Path], pattern: str, reader: "Reader", made: str
+) -> tuple[list[Path], "Reader"]:
+    """For a command whose output is trained on, with one reader. `made` is what it makes of a document."""
+    inputs = find_inputs(paths, pattern)
+    if held := next((x.path.parent for x in inputs if x.valid), None):
+        raise ConfigError(
+            f"{held} is held out, and its {made} would leak into training; "
+            f"give {held.with_name('train')} as the input"
+        )
+    first, *others = (reader.for_input(field) for field in dict.fromkeys(x.field for x in inputs))
+    if any(other != first for other in others):
+        raise ConfigError(
+            "--field, --format and --image-field fit the raw files, but not the curated ones; "
+            "give the two kinds to separate commands"
+        )
+    return [x.path for x in inputs], first
 
 
 def read_objects(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:

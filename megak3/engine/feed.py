@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -13,9 +13,10 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from megak3.checkpoint.format import some
-from megak3.data import Corpus, DataConfig, FiniteSource, Loader, Mix, Source
+from megak3.data import DataConfig, FiniteSource, Loader, Mix, Source
 from megak3.data.agreement import common_tokenizer, last_ids, warn
 from megak3.data.config import PACKING
+from megak3.data.evidence import warn_of_parted_questions
 from megak3.data.mixing import (
     Places,
     open_corpora,
@@ -25,7 +26,6 @@ from megak3.data.mixing import (
     validation_corpora,
 )
 from megak3.data.order import draw
-from megak3.data.packed_rows import PackedRows
 from megak3.data.source import ShuffledRows
 from megak3.engine.curriculum import Period, Stage, period_at, periods
 from megak3.engine.data_guard import Records, mix_changes, share, survey
@@ -307,21 +307,6 @@ class TextFeed:
         names: list[str] = next(iter(state.get("corpora", [])[order:]), [])
         known = names if len(names) == len(saved["sources"]) else None
         return "; ".join(mix_changes(saved, self._mixes[order].fingerprint, known, self._prefixes[order]))
-
-
-def is_synthetic(corpus: Corpus) -> bool:
-    """Whether `megak3 synthesize` wrote it, so that its documents end in questions about their text."""
-    return os.path.isfile(f"{corpus.prefix}.evidence.jsonl")
-
-
-def warn_of_parted_questions(sources: Iterable[Any], remedy: str) -> None:
-    """Rows of a corpus with a mask cut nothing, and have their own warning for what they leave out."""
-    cutting = (x.corpus for x in sources if not isinstance(x, PackedRows) or x.facts.too_long)
-    if parted := dict.fromkeys(x.prefix for x in cutting if not x.is_chat and is_synthetic(x)):
-        warn(
-            f"rows cut the synthetic documents of {some(parted)}, which parts questions from their evidence; "
-            f"{remedy} of at least the --length that `synthesize` was given"
-        )
 
 
 def _rows_of(data: DataConfig) -> tuple[int, bool]:

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import random
-import re
 import shutil
 import tempfile
 import time
@@ -18,6 +17,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from megak3.data.corpus import Corpus, CorpusWriter
+from megak3.data.evidence import EVIDENCE, is_synthetic
 from megak3.data.images import ImageWriter
 from megak3.data.records import Reader
 from megak3.data.tokenizer import Tokenizer, holds_only_a_tokenizer
@@ -30,7 +30,6 @@ from megak3.synthesis.pool import Pool
 logger = logging.getLogger("megak3")
 T = TypeVar("T")
 
-EVIDENCE = ".evidence.jsonl"
 _VERSION = 1
 _SUFFIXES = (EVIDENCE, ".tokenizer", ".images", ".mask", ".checksums", ".bin", ".idx")
 _LIMITS = {"length": (64, 1 << 26), "count": (1, 1 << 40), "questions": (1, 256)}
@@ -125,13 +124,9 @@ def _check_out(out: Path, inputs: Sequence[Path]) -> None:
 
 
 def _describes(evidence: Path, out: Path) -> bool:
-    """`prepare` may have replaced the corpus since, and left the evidence."""
-    if not evidence.is_file():
-        return False
-    with suppress(DataError), evidence.open("rb") as lines:  # a kill may have left no corpus that opens
-        sizes = (re.search(rb'"tokens": (\d+)', line) for line in lines)
-        return len(Corpus(out)) == sum(int(size[1]) for size in sizes if size)
-    return True
+    with suppress(DataError):  # a kill may have left no corpus that opens
+        return is_synthetic(Corpus(out))
+    return evidence.is_file()
 
 
 def _write(pool: Pool, kinds: Sequence[str], plan: Synthesis, prefix: Path) -> Summary:
