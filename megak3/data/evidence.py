@@ -3,10 +3,12 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from stat import S_ISREG
 from typing import Any
 
 from megak3.data.agreement import warn
 from megak3.data.corpus import Corpus
+from megak3.data.files import DataFile, status
 from megak3.data.packed_rows import PackedRows
 
 EVIDENCE = ".evidence.jsonl"
@@ -15,11 +17,11 @@ _TAIL = 1 << 24  # bytes, which hold the last line
 
 def is_synthetic(corpus: Corpus) -> bool:
     """Its evidence must end where it does: `prepare` may have replaced the corpus since."""
-    if not (path := Path(f"{corpus.prefix}{EVIDENCE}")).is_file():
+    if not (found := status(path := Path(f"{corpus.prefix}{EVIDENCE}"))) or not S_ISREG(found.st_mode):
         return False
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - _TAIL))
-        last = re.search(rb'"start": (\d+), "tokens": (\d+)', file.read().rstrip().rpartition(b"\n")[2])
+    file = DataFile(path)
+    line = file[max(0, len(file) - _TAIL) : len(file)].rstrip().rpartition(b"\n")[2]
+    last = re.search(rb'"start": (\d+), "tokens": (\d+)', line)
     return last is not None and int(last[1]) + int(last[2]) == len(corpus)
 
 
