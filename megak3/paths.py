@@ -1,4 +1,4 @@
-"""What a path on the command line may look like."""
+"""What a path on the command line may look like, and how a folder's names reach the disk."""
 
 import os
 import re
@@ -20,3 +20,12 @@ def require_local(path: Path | str, flag: str) -> None:
         raise ConfigError(f"{flag} {text} is on another host; mount the storage, or copy the files")
     if os.path.expanduser(text) != text:
         raise ConfigError(f"{flag} {text}: no shell has expanded the ~; write the home directory out")
+
+
+def sync_directory(path: Path) -> None:
+    """So that its names, too, outlast a node that loses power."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -20,7 +20,7 @@ from torch import Tensor
 from megak3 import progress
 from megak3.errors import CheckpointError
 from megak3.parallel.sharding import Shape
-from megak3.paths import require_local
+from megak3.paths import require_local, sync_directory
 
 T = TypeVar("T")
 
@@ -118,14 +118,6 @@ def replace_durably(path: Path, data: bytes) -> None:
     finally:
         partial.unlink(missing_ok=True)
     sync_directory(path.parent)
-
-
-def sync_directory(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def partial_path(path: Path) -> Path:

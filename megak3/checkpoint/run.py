@@ -27,7 +27,6 @@ from megak3.checkpoint.files import (
     PARTIAL,
     partial_path,
     publish,
-    sync_directory,
     write_error,
 )
 from megak3.checkpoint.format import (
@@ -46,6 +45,7 @@ from megak3.checkpoint.staging import Staging
 from megak3.errors import CheckpointError, ConfigError
 from megak3.model.config import K3Config
 from megak3.parallel.group import Group
+from megak3.paths import sync_directory
 
 log = logging.getLogger(__name__)
 

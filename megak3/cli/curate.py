@@ -1,6 +1,5 @@
 """`megak3 curate`: filters, deduplicates and decontaminates documents."""
 
-import os
 import shlex
 import sys
 import time
@@ -15,6 +14,7 @@ from megak3.curation.settings import Classifier, Evals, Filters, Matching, RuleS
 from megak3.data.formats import Format
 from megak3.data.shards import Executor
 from megak3.errors import ConfigError
+from megak3.processes import usable_cores
 
 _INTERVAL = 10.0  # seconds between progress lines
 
@@ -66,7 +66,7 @@ def curate(
     if not field:
         raise ConfigError("--field is empty; name the key or column that holds the text")
     if workers is None:
-        workers = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        workers = usable_cores()
     if workers < 1:
         raise ConfigError(f"--workers {workers} must be at least 1")
     filters = Filters(rules, skip_rules, classifier, evals)

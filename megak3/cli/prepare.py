@@ -1,6 +1,5 @@
 """`megak3 prepare`: text to token files."""
 
-import os
 import shlex
 import sys
 import time
@@ -15,6 +14,7 @@ import tyro
 from megak3.cli.signals import unwinding_on_sigterm
 from megak3.data.executors import Executor
 from megak3.errors import ConfigError, DataError
+from megak3.processes import usable_cores
 
 if TYPE_CHECKING:
     from megak3.data.prepare.job import Prepared
@@ -93,7 +93,7 @@ def prepare(
     parts = whole_files(find_inputs(files, glob, skip))
     size = sum(part.size for part in parts)
     if workers is None:
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        cores = usable_cores()
         work = size * (4 if chat or pairs else 1 / 8 if tokenizer == "bytes" else 1)
         workers = min(
             cores if executor.kind == "local" else _CLUSTER_WORKERS, 1 + int(work // _BYTES_PER_WORKER)

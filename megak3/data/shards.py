@@ -3,8 +3,6 @@
 import fcntl
 import multiprocessing
 import os
-import signal
-import threading
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
@@ -18,6 +16,7 @@ from typing import BinaryIO
 from megak3.data.agreement import warn
 from megak3.data.executors import Executor
 from megak3.errors import ConfigError, DataError
+from megak3.processes import follow_parent
 
 __all__ = ["Executor", "durable", "run_shards"]
 
@@ -144,7 +143,7 @@ class _Job:
 def _run_processes(job: _Job, poll: Callable[[], object]) -> None:
     """Not datatrove's local executor, which is an extra, and waits for ever for a worker that was killed."""
     others = set(multiprocessing.active_children())
-    pool = ProcessPoolExecutor(job.workers, multiprocessing.get_context("spawn"), initializer=_follow_parent)
+    pool = ProcessPoolExecutor(job.workers, multiprocessing.get_context("spawn"), initializer=follow_parent)
     try:
         running = {pool.submit(job.serve, worker) for worker in range(job.workers)}
         while running:
@@ -162,15 +161,3 @@ def _run_processes(job: _Job, poll: Callable[[], object]) -> None:
         raise
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _follow_parent() -> None:
-    """Leave Ctrl-C to the parent, and do not outlive it."""
-
-    def watch() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=watch, daemon=True).start()

@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import signal
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from megak3.engine.launch import choose_gloo_interface, fresh_keys, pick_device, reach_store
+from megak3.processes import follow_parent
 
 POLL = 0.2  # seconds between looks at the other nodes
 
@@ -139,12 +139,7 @@ def _rank_main(
     prefix: str,
     environment: dict[str, str],
 ) -> None:
-    def follow_parent() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os._exit(1)
-
-    threading.Thread(target=follow_parent, daemon=True).start()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its ranks
+    follow_parent()
     os.environ.update(environment)
     torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
     store, rank, size = (

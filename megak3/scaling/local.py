@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import signal
 import sys
-import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,6 +21,7 @@ from megak3.engine.launch import pick_device
 from megak3.engine.run import train
 from megak3.engine.watchdog import DEFAULT_TIMEOUT
 from megak3.errors import Megak3Error, TrainingError
+from megak3.processes import follow_parent, usable_cores
 from megak3.recipes import load_recipe
 from megak3.scaling.outcome import LOG, RECIPE
 
@@ -38,7 +38,7 @@ class _Worker:
 class Local:
     def __init__(self, jobs: int | None, gpus: int, explain: Explain) -> None:
         """Workers are dealt out to `gpus` GPUs. `explain` words an error that needs no traceback."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = usable_cores()
         self.jobs, self._explain = jobs or gpus or cores, explain
         self._threads = int(os.environ.get("OMP_NUM_THREADS", max(1, cores // self.jobs)))
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -89,12 +89,7 @@ class Local:
 def _serve(
     pipe: Connection, environment: dict[str, str], gpu: str | None, threads: int, explain: Explain
 ) -> None:
-    def follow_parent() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os.kill(os.getpid(), signal.SIGTERM)
-
-    threading.Thread(target=follow_parent, daemon=True).start()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sweep ends its workers
+    follow_parent(lambda: os.kill(os.getpid(), signal.SIGTERM))  # so that its run saves
     os.environ.update(environment)
     torch.set_num_threads(threads)
     logging.basicConfig(format="%(message)s", force=True)

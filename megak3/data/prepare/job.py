@@ -16,12 +16,13 @@ from megak3.data.agreement import warn
 from megak3.data.prepare.parts import Part, cut, digest, shard_key, shard_size
 from megak3.data.prepare.publish import publish, published, require_replaceable, unchanged
 from megak3.data.prepare.shard_index import appending
-from megak3.data.prepare.steps import Job, Summary, read_plan, sync
+from megak3.data.prepare.steps import Job, Summary, read_plan
 from megak3.data.prepare.workspace import Workspace
 from megak3.data.records import Reader
 from megak3.data.shards import Executor, run_shards
 from megak3.data.tokenizer import Tokenizer
 from megak3.errors import ConfigError, DataError
+from megak3.paths import sync_directory
 
 logger = logging.getLogger("megak3")
 
@@ -160,7 +161,7 @@ def _set_up(
         append("size", b"%d" % size)
     space.discard(*_stale(shards, staged))
     staged.rename(folder)
-    sync(space.folder)
+    sync_directory(space.folder)
 
 
 def _stale(shards: Path, folder: Path) -> list[Path]:

@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from megak3.data.inputs import stamp
-from megak3.data.prepare.steps import Job, Summary, sync
+from megak3.data.prepare.steps import Job, Summary
 from megak3.data.shards import durable
 from megak3.data.tokenizer import holds_only_a_tokenizer
 from megak3.errors import DataError
+from megak3.paths import sync_directory
 
 _VERSION = 1
 _FILES = (".images", ".mask", ".checksums", ".bin", ".idx")
@@ -83,7 +84,7 @@ def publish(job: Job, prefixes: Sequence[Path]) -> None:
             with stamps.open("rb") as source:
                 shutil.copyfileobj(source, file)
     staged.replace(receipt_of(prefixes[0]))
-    sync(prefixes[0].parent)
+    sync_directory(prefixes[0].parent)
     (job.folder / "published").touch()
 
 

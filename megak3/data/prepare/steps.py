@@ -1,7 +1,6 @@
 """The steps of a `prepare` job. Any process on any node can do any piece of one, and do it again."""
 
 import json
-import os
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -21,6 +20,7 @@ from megak3.data.records import MOST_NOTES, Reader
 from megak3.data.shards import durable
 from megak3.data.tokenizer import load_tokenizer
 from megak3.errors import DataError
+from megak3.paths import sync_directory
 
 SIDES = ("train", "valid")
 _DAMAGED_SHOWN = 1000
@@ -88,9 +88,9 @@ class Job:
         shutil.rmtree(staged, ignore_errors=True)
         staged.mkdir(parents=True)
         tokenise_shard(parts, staged / "shard", self.reader, _load_once(self.folder / "tokenizer"))
-        sync(staged)
+        sync_directory(staged)
         staged.rename(self.shard_folder(key))
-        sync(self.shard_folder(key).parent)
+        sync_directory(self.shard_folder(key).parent)
 
     def choose(self, _: int) -> None:
         """Among few documents, a threshold on their hashes would miss the fraction by far."""
@@ -117,7 +117,7 @@ class Job:
         sides = [self._places(side, number, key)[1] for side in SIDES]
         sides[0].parent.mkdir(parents=True, exist_ok=True)
         divide(Index(self.shard_folder(key) / "shard"), sides, held_out)
-        sync(sides[0].parent)
+        sync_directory(sides[0].parent)
 
     def lay_out(self, _: int) -> None:
         summary, lines = Summary(), Lines()
@@ -144,10 +144,10 @@ class Job:
         for join, shards in zip(self.joins, members, strict=True):
             join.prefix.parent.mkdir(exist_ok=True)
             summary.corpora.append(join.lay_out(shards))
-            sync(join.prefix.parent)
+            sync_directory(join.prefix.parent)
         with appending(self.folder / "job") as append:
             append("summary", json.dumps(vars(summary)).encode())
-        sync(self.folder)
+        sync_directory(self.folder)
 
     def summary(self) -> Summary:
         return Summary(**json.loads((self.folder / "job.summary").read_bytes()))
@@ -206,12 +206,3 @@ def _planned(line: bytes) -> tuple[str, list[Part]]:
 
 def _skip(error: DataError) -> None:
     """The shard's report takes this one's place."""
-
-
-def sync(folder: Path) -> None:
-    """So that its names, too, outlast a node that loses power."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
