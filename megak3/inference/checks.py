@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from megak3.errors import ConfigError
 from megak3.inference.cache import Pass, Row
 from megak3.inference.pool import Geometry, Pool
+from megak3.inference.prefixes import ids_of
 from megak3.inference.request import Request
 from megak3.inference.sampling import Sampling
 from megak3.inference.stages import largest, peers, specs_in
@@ -71,7 +72,7 @@ def check_request(request: Request, config: K3Config, max_length: int | None) ->
             f"a prompt of {len(prompt):,} tokens and max_tokens={request.max_tokens:,} exceed the longest "
             f"text, of {max_length:,} tokens; shorten them, or give the engine a larger cache"
         )
-    if not (len(prompt) and _integers(prompt) and 0 <= min(prompt) <= max(prompt) < size):
+    if not _are_ids(prompt, size):
         raise ConfigError(f"a prompt needs at least one token, and all must be integers in 0 to {size - 1}")
     if not _integers(request.stop_ids):
         raise ConfigError("stop_ids must be integers")
@@ -95,6 +96,14 @@ def check_request(request: Request, config: K3Config, max_length: int | None) ->
                 f"{len(prompt):,}, clear of other images"
             )
         free = end
+
+
+def _are_ids(values: Iterable[int], size: int) -> bool:
+    try:
+        ids = ids_of(values)
+    except (TypeError, OverflowError):
+        return False
+    return bool(len(ids) and 0 <= ids.min() <= ids.max() < size)
 
 
 def _integers(values: Iterable[object]) -> bool:

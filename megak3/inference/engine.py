@@ -25,7 +25,7 @@ from megak3.model import Model
 
 GPU_SHARE = 0.7  # of the free memory, for a cache of no stated size; passes and logits need the rest
 PIECE = 8192  # tokens
-GPU_PIECE = 2**25  # tokens × hidden size, so that a pass takes the GPU longer than its launches take the host
+GPU_PIECE = 2**26  # tokens × hidden size, so that a pass takes the GPU longer than its launches take the host
 CPU_BYTES = 2**30
 HOST_SHARE = 0.25  # of the memory, at most, for a cache on the CPU whose need is known
 

@@ -14,12 +14,19 @@ from megak3.inference.pool import Pool
 from megak3.layers.image import Image
 
 
+def ids_of(tokens: Iterable[int]) -> np.ndarray:
+    """Twice NumPy's speed, and a TypeError or OverflowError for what is no integer of 64 bits."""
+    return np.frombuffer(array("q", list(tokens)), np.int64)
+
+
 class Text:
     """Tokens with chained hashes: each block's covers the block and all before it, images included."""
 
     def __init__(self, tokens: Sequence[int], images: Iterable[Image], block: int, salt: str = "") -> None:
         root = blake2b(salt.encode(errors="surrogatepass"), digest_size=32, person=b"salt").digest()
-        self.tokens, self.block, self._chain = list(map(int, tokens)), block, [root]
+        self._prompt, self.block, self._chain = ids_of(tokens), block, [root]
+        self.tokens: list[int] = self._prompt.tolist()
+        """It only grows."""
         self._shown: list[tuple[int, np.ndarray]] = []
         for image in images:  # no token is negative, so no text can pass for an image
             cells, stream = image.shown.cells, shake_256(repr(tuple(image.shown.grid)).encode())
@@ -31,7 +38,9 @@ class Text:
         return len(self.tokens)
 
     def ids(self, start: int, count: int) -> np.ndarray:
-        return np.frombuffer(array("q", self.tokens[start : start + count]), np.int64)  # twice NumPy's speed
+        if start + count <= len(self._prompt):
+            return self._prompt[start : start + count].copy()
+        return ids_of(self.tokens[start : start + count])
 
     def digest(self, length: int) -> bytes:
         """Of the first `length` tokens."""

@@ -44,7 +44,7 @@ def tiling(rows, gated, packed, item_bytes):
         return 16, 32, 32, 4, 2
     if rows < 0.25 and not packed:  # narrow strips, so that a few experts keep all processors reading
         return 16, 16 if gated else 32, 256, 4, 4
-    return 16 if rows < 4 else 32, 64, 64, 4, 4
+    return 16 if rows < 16 else 32, 64, 64, 4, 4
 
 
 @indexing
