@@ -19,10 +19,11 @@ from megak3.curation.folder import REMOVED, REPORT, SPLITS, Folder
 from megak3.curation.matching import match, row_starts
 from megak3.curation.output import write
 from megak3.curation.plan import digest, shards_of
-from megak3.curation.report import Summary, printable
+from megak3.curation.report import Summary
 from megak3.curation.scan import Shard, json_line, judge_for, scan
 from megak3.curation.settings import Filters, Matching
 from megak3.data.inputs import Input, find_files, find_inputs, stamp
+from megak3.data.preview import printable
 from megak3.data.records import Reader
 from megak3.data.shards import Executor, durable, run_shards
 from megak3.errors import ConfigError, DataError

@@ -124,8 +124,3 @@ class Summary:
 
 def _place(note: dict[str, Any]) -> str:
     return f"{note['file']}, {note['unit']} {note['number']}"
-
-
-def printable(line: str) -> str:
-    """A document, or a file's name, cannot then drive a terminal or forge a line."""
-    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in line)

@@ -1,4 +1,4 @@
-"""Tokenised records as text for a person: what `prepare --show` prints."""
+"""Users' text for a person to read: in reports, and as the records that `prepare --show` prints."""
 
 import re
 from collections.abc import Sequence
@@ -9,6 +9,11 @@ from megak3.data.tokenizer import Tokenizer
 
 _PLACEHOLDERS = re.compile(r"(<\|media_pad\|>){2,}")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f⟦⟧]")  # a terminal would act on them, or they are ours
+
+
+def printable(text: str, keep: str = "") -> str:
+    """A document, or a file's name, cannot then drive a terminal or forge a line."""
+    return "".join(x if x.isprintable() or x in keep else ascii(x)[1:-1] for x in text)
 
 
 def preview(number: int, sequences: Sequence[Encoded], tokenizer: Tokenizer) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from textwrap import indent
 
 from megak3.data.agreement import warn
+from megak3.data.preview import printable
 from megak3.rephrasing.store import Store, read
 
 _EXAMPLES = 3  # of each reason
@@ -44,8 +45,7 @@ def write_report(store: Store, shards: int) -> Report:
     for reason, count in report.replies.most_common():
         lines += [f"== {reason}: {count:,} replies, {report.given_up[reason]:,} versions given up\n"]
         lines += examples[reason]
-    text = "".join(x if x.isprintable() or x in "\n\t" else ascii(x)[1:-1] for x in "\n".join(lines))
     partial = store.state / f".report-{uuid.uuid4().hex}"  # several nodes may write at once
-    partial.write_text(text, "utf-8")
+    partial.write_text(printable("\n".join(lines), keep="\n\t"), "utf-8")
     partial.replace(report.path)
     return report

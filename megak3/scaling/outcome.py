@@ -6,6 +6,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from megak3.data.preview import printable
 from megak3.engine.record import changes, read_record
 from megak3.errors import ConfigError
 from megak3.scaling.base import flat, material
@@ -35,7 +36,7 @@ def last_words(run: Path, start: int) -> str:
     lines = [line.strip() for line in _tail(run / LOG, start).splitlines() if line.strip()]
     errors = [line for line in lines if re.match(r"megak3 train: |\w*Error|slurmstepd: ", line)]
     line = errors[0] if errors else "it left no message, as when it is killed or host memory runs out"
-    return "".join(x if x.isprintable() else "?" for x in line.removeprefix("megak3 train: ")[:400])
+    return printable(line.removeprefix("megak3 train: ")[:400])
 
 
 def _refuse_other_settings(run: Path, expected: Settings) -> None:
