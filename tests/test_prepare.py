@@ -16,7 +16,9 @@ import tyro
 from megak3.cli.prepare import prepare
 from megak3.data import Corpus, DataConfig, load_tokenizer, open_train
 from megak3.data.prepare import Tally, prepare_corpus
+from megak3.data.preview import printable
 from megak3.data.records import Reader
+from megak3.data.tokenizer import ByteTokenizer
 from megak3.errors import ConfigError, DataError
 from tests.test_data_tokenizer import write_json, write_tiktoken
 
@@ -276,3 +278,69 @@ def test_the_function_writes_what_the_command_does(tmp_path):
     assert Corpus(prefix).tokens.tolist() == [97, 98, 257, 99, 257]
     assert len(bad) == 1 and "line 3" in str(bad[0])
     assert tallies[-1] == Tally(source.stat().st_size, 1)
+
+
+def call(source, on_bad=None, **options):
+    options = {"tokenizer": load_tokenizer("bytes")} | options
+    reader = Reader("text", "file", on_bad=on_bad)
+    return prepare_corpus([source], source.with_name("out"), reader=reader, **options)[0]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_on_bad_hears_of_every_bad_record_in_order_at_every_call(tmp_path, monkeypatch, workers):
+    monkeypatch.setattr("megak3.data.prepare.parts.SMALLEST", 256)
+    (source := tmp_path / "a.jsonl").write_bytes((jsonl(["good"]) + b'{"text": 1}\n') * 40)
+    expected = [f"{source}, line {n}: field 'text' must be a string, not 1" for n in range(2, 81, 2)]
+    for _ in range(2):  # the second finds its files there already
+        heard = []
+        assert len(documents(call(source, heard.append, workers=workers))) == 40
+        assert [(type(x), str(x)) for x in heard] == [(DataError, x) for x in expected]
+
+
+def test_on_bad_hears_of_them_when_nothing_is_left(tmp_path):
+    (source := tmp_path / "a.jsonl").write_text('{"text": 1}\n' * 12)
+    heard = []
+    with pytest.raises(DataError, match="no text"):
+        call(source, heard.append)
+    assert len(heard) == 12
+
+
+@pytest.mark.parametrize("kind", [DataError, OSError, KeyError])
+def test_a_callback_that_raises_leaves_the_earlier_corpus(tmp_path, kind):
+    (source := tmp_path / "a.jsonl").write_bytes(jsonl(["old"]))
+    before, heard = documents(out := call(source)), []
+    source.write_bytes(jsonl(["new", ""]) + b"bad\n")
+
+    def stop(error):
+        heard.append(error)
+        raise kind("enough")
+
+    with pytest.raises(kind, match="enough"):
+        call(source, stop)
+    assert len(heard) == 1
+    with pytest.raises(ZeroDivisionError):
+        call(source, heard.append, on_progress=lambda tally: 1 / (1 - tally.empty))
+    assert documents(out) == before
+
+
+def test_on_bad_does_not_let_the_function_drop_the_rest_of_a_file(tmp_path):
+    (source := tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(jsonl(map(str, range(50_000))))[:-100])
+    with pytest.raises(DataError, match="is damaged"):
+        call(source, lambda error: None)
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_one_worker_encodes_with_the_callers_own_tokenizer(tmp_path):
+    class Shifted(ByteTokenizer):
+        def encode_array(self, text):
+            return super().encode_array(text) + self.shift
+
+    (source := tmp_path / "a.jsonl").write_bytes(jsonl(["a"]))
+    tokenizer = Shifted()
+    for tokenizer.shift in (1, 2):
+        assert documents(call(source, tokenizer=tokenizer)) == [[97 + tokenizer.shift, EOS]]
+
+
+def test_reports_spell_out_what_a_terminal_would_act_on():
+    assert printable("é中\x1b[2J\n\u202e\udc80") == r"é中\x1b[2J\n\u202e\udc80"
+    assert printable("a\r\n", keep="\n") == "a\\r\n"

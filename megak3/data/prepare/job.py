@@ -3,6 +3,7 @@
 import json
 import logging
 import tempfile
+import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -57,14 +58,21 @@ def run_job(
     workers: int = 1,
     executor: Executor = Executor(),  # noqa: B008
     on_progress: Progress = lambda step, done, count: None,
+    on_start: Callable[[], None] = lambda: None,
+    on_summary: Callable[[Summary], None] = lambda summary: None,
 ) -> Prepared:
     """Write `out`, and `out`.valid if there is a split. After an error, earlier files are as they were.
 
-    `reader.on_bad` only says whether to skip bad records: the summary names them.
+    `reader.on_bad` only says whether to skip bad records: the summary names them. `on_start` is called
+    once the arguments have passed their checks, and `on_summary` before any file is replaced.
     """
     prefixes = _prefixes(files, out, reader, valid_fraction, workers)
     _probe(files, reader.using(tokenizer))
+    on_start()
     settings = _settings(reader, tokenizer)
+    # A caller's own class may not encode as its saved files do, so nothing says that earlier work holds.
+    own = workers == 1 and executor.kind == "local" and type(tokenizer).__module__ != Tokenizer.__module__
+    settings += uuid.uuid4().hex if own else ""
     name = digest([shard_key(files, settings), files, valid_fraction, bool(reader.on_bad)])
     space = Workspace(out.with_name(f".{out.name}.prepare"))
     folder, summary, job = space.folder / f"job-{name}", None, None
@@ -73,6 +81,7 @@ def run_job(
         try:
             with space.arriving() as alone:
                 if summary := published(folder.name, prefixes):
+                    on_summary(summary)
                     return Prepared(prefixes, summary, True)
                 if alone:
                     _set_up(space, folder, files, reader, tokenizer, settings)
@@ -83,7 +92,8 @@ def run_job(
                     )
                 space.stay()
                 job = Job.planned(folder, reader, tokenizer.vocab_size, valid_fraction, len(prefixes))
-            _run(job, workers, executor, on_progress)
+            _run(replace(job, tokenizer=tokenizer) if own else job, workers, executor, on_progress)
+            on_summary(job.summary())
             with space.gate():
                 if not (folder / "published").exists():
                     publish(job, prefixes)

@@ -18,7 +18,7 @@ from megak3.data.prepare.shard_index import Index, appending, choose_exactly, di
 from megak3.data.prepare.tokenise import BAD_SHOWN, Report, tokenise_shard
 from megak3.data.records import MOST_NOTES, Reader
 from megak3.data.shards import durable
-from megak3.data.tokenizer import load_tokenizer
+from megak3.data.tokenizer import Tokenizer, load_tokenizer
 from megak3.errors import DataError
 from megak3.paths import sync_directory
 
@@ -58,6 +58,8 @@ class Job:
     fraction: float
     sides: int
     shard_bytes: int
+    tokenizer: Tokenizer | None = None
+    """For work in this process. None: the one saved in `folder`."""
 
     @classmethod
     def planned(cls, folder: Path, reader: Reader, vocab_size: int, fraction: float, sides: int) -> "Job":
@@ -87,7 +89,8 @@ class Job:
         staged = self.folder / "partial" / key
         shutil.rmtree(staged, ignore_errors=True)
         staged.mkdir(parents=True)
-        tokenise_shard(parts, staged / "shard", self.reader, _load_once(self.folder / "tokenizer"))
+        tokenizer = self.tokenizer or _load_once(self.folder / "tokenizer")
+        tokenise_shard(parts, staged / "shard", self.reader, tokenizer)
         sync_directory(staged)
         staged.rename(self.shard_folder(key))
         sync_directory(self.shard_folder(key).parent)
