@@ -104,9 +104,15 @@ def slurm(tmp_path, monkeypatch):
 def test_slurm_runs_datatroves_script_and_reports_its_workers_errors(tmp_path, slurm):
     (tmp_path / "bad3").touch()
     with pytest.raises(DataError, match=r"^file 3, line 1: bad\n6 of 7"):
-        run(tmp_path, workers=2, executor=Executor("slurm", "cpu", sbatch=("account=lab", "exclusive")))
+        run(
+            tmp_path,
+            workers=2,
+            executor=Executor("slurm", "cpu", sbatch=("account=lab", "exclusive", "export=A=b")),
+        )
     assert ran(tmp_path) == [0, 1, 2, 4, 5, 6]
-    assert "#SBATCH --account=lab\n#SBATCH --exclusive\n" in (slurm / "script").read_text()
+    assert (
+        "#SBATCH --account=lab\n#SBATCH --exclusive\n#SBATCH --export=A=b\n" in (slurm / "script").read_text()
+    )
 
 
 def test_what_slurm_cannot_take_is_refused(tmp_path, slurm):
@@ -114,6 +120,8 @@ def test_what_slurm_cannot_take_is_refused(tmp_path, slurm):
         run(tmp_path, workers=1, executor=Executor("slurm", "nope"))
     with pytest.raises(ConfigError, match="plainer --out"):
         run(tmp_path / "a b", workers=1, executor=Executor("slurm", "cpu"))
+    with pytest.raises(ConfigError, match="cannot hold 'comment=a b'"):
+        Executor("slurm", "cpu", sbatch=("comment=a b",))
     for settings in ({}, {"partition": "a\nb"}, {"partition": "a", "sbatch": ("--account=x",)}):
         with pytest.raises(ConfigError, match="--executor"):
             Executor("slurm", **settings)

@@ -9,7 +9,7 @@ import shutil
 import subprocess
 import sysconfig
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
@@ -21,7 +21,12 @@ from megak3.errors import ConfigError
 logger = logging.getLogger(__name__)
 
 _POLL = 2.0  # seconds
-_OPTION = re.compile(r"[\w-]+(=[\w.,:@%&|*/\[\]+-]+)?", re.A)
+_PLAIN = re.compile(r"[\w.,:=@%&|*/\[\]+-]+", re.A)
+
+
+def require_sbatch_options(options: Iterable[str]) -> None:
+    if odd := [x for x in options if not re.match(r"[a-z][a-z-]*(=.|\Z)", x)]:
+        raise ConfigError(f"--executor.sbatch {odd[0]!r} is no option of the form name or name=value")
 
 
 @dataclass(frozen=True)
@@ -46,11 +51,9 @@ class Executor:
             raise ConfigError(f"--executor.memory-gb {self.memory_gb} must be at least 1")
         if self.kind == "slurm" and not self.partition:
             raise ConfigError("--executor.kind slurm needs --executor.partition; `sinfo` lists them")
-        for option in (f"partition={self.partition}", f"time={self.time}", *self.sbatch):
-            if not _OPTION.fullmatch(option) or option.startswith("-"):
-                raise ConfigError(
-                    f"--executor: {option!r} is no sbatch option of the form name or name=value"
-                )
+        require_sbatch_options(self.sbatch)
+        if odd := [x for x in (str(self.partition), self.time, *self.sbatch) if not _PLAIN.fullmatch(x)]:
+            raise ConfigError(f"--executor: datatrove's script cannot hold {odd[0]!r}; give a plain word")
         needed = {"local": [], "slurm": ["datatrove"], "ray": ["datatrove", "ray"]}[self.kind]
         if not all(map(importlib.util.find_spec, needed)):
             extra = "ray" if self.kind == "ray" else "curate"

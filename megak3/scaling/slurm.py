@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -13,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from megak3.data.executors import require_sbatch_options
 from megak3.errors import ConfigError, TrainingError
 from megak3.layers.config import require_positive
 from megak3.scaling.outcome import LOG, RECIPE
@@ -44,8 +44,7 @@ class Executor:
         require_positive(self, "executor.")
         if self.kind == "local" and (self.partition or self.time or self.sbatch or self.ranks > 1):
             raise ConfigError("the --executor flags need --executor.kind slurm; a local run has one rank")
-        if odd := [x for x in self.sbatch if not re.match(r"[a-z][a-z-]*(=|\Z)", x)]:
-            raise ConfigError(f"--executor.sbatch {odd[0]!r} is no option of the form name or name=value")
+        require_sbatch_options(self.sbatch)
 
     @property
     def ranks(self) -> int:
