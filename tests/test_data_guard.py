@@ -331,3 +331,26 @@ def test_an_end_of_text_id_outside_the_vocabulary_is_refused(tmp_path, capsys, m
     assert "has id 257" in refusal(
         capsys, *command, "--data.train", tmp_path / "c", "--model.vocab-size", 256
     )
+
+
+@pytest.mark.parametrize("valid", ["a", "./a.bin", "link/a", "copy"])
+def test_validating_on_a_training_corpus_is_warned_of_once(tmp_path, monkeypatch, caplog, valid):
+    monkeypatch.chdir(tmp_path)
+    for name, tokens in {"a": 600, "copy": 600, "b": 700}.items():
+        corpus(tmp_path / name, tokens)
+    Path("link").symlink_to(tmp_path)
+    data = DataConfig(train=("b:1", "web=a:2"), valid=valid, seq_len=8)
+    assert tokens_of(feed_of(data, Stage(2, train=("a",))), [1, 3])
+    (message,) = caplog.messages
+    assert f"--data.valid {valid} is the same corpus as a," in message and "--valid-fraction" in message
+
+
+def test_so_is_a_named_set_that_only_a_later_stage_trains_on(tmp_path, caplog):
+    a, b = corpus(tmp_path / "a", 600), corpus(tmp_path / "b", 700)
+    data = DataConfig(train=(a,), valid=b, valid_sets={"code": b}, seq_len=8)
+    for fine in (data, DataConfig()):
+        feed_of(fine).close()
+    assert not caplog.messages
+    feed_of(replace(data, valid=None), Stage(2, train=(b,))).close()
+    (message,) = caplog.messages
+    assert f"--data.valid-sets code={b} is the same corpus" in message

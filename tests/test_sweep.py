@@ -18,6 +18,7 @@ from megak3.cli import main
 from megak3.cli import sweep as command
 from megak3.cli.guards import explanation
 from megak3.data.corpus import CorpusWriter
+from megak3.data.shards import Executor
 from megak3.engine.feed import TextFeed
 from megak3.engine.record import settings_of
 from megak3.errors import ConfigError, TrainingError
@@ -164,7 +165,7 @@ def test_a_far_budget_is_doubted(stand_in, capsys, monkeypatch):
 def begun(stand_in):
     """A sweep that has crashed in its first tuning runs."""
     stand_in.fate = lambda run: "megak3 train: out of GPU memory\x1b[2J\n" if "-lr0.01-" in run.name else None
-    with pytest.raises(TrainingError, match=r"2 run\(s\) crashed.*out of GPU memory\?\[2J"):
+    with pytest.raises(TrainingError, match=r"2 run\(s\) crashed.*out of GPU memory\\x1b\[2J"):
         sweep()
     return read(stand_in.out / "sweep.json")
 
@@ -304,15 +305,24 @@ def test_bad_flags_are_refused_before_any_work(flags, message, tmp_path):
     assert not (tmp_path / OUT).exists()
 
 
+def test_the_plan_warns_once_of_validating_on_the_training_corpus(stand_in, caplog):
+    sweep("--dry-run")
+    assert "is the same corpus" not in caplog.text
+    sweep("--dry-run", "--data.valid", "./train")
+    assert caplog.text.count("./train is the same corpus as train") == 1
+
+
 def test_slurms_flags_need_slurm():
     with pytest.raises(ConfigError, match=r"need --executor\.kind slurm"):
         slurm.Executor(partition="gpu")
 
 
-@pytest.mark.parametrize("option", ["--mem=1G", "mem 1G", ""])
+@pytest.mark.parametrize("option", ["--mem=1G", "mem 1G", "", "mem=", "Mem=1G", "mem_per_cpu=1G"])
 def test_sbatch_options_are_written_as_for_the_data_commands(option):
     with pytest.raises(ConfigError, match="name or name=value"):
         slurm.Executor("slurm", sbatch=("exclusive", option))
+    with pytest.raises(ConfigError, match="name or name=value"):
+        Executor("slurm", "cpu", sbatch=("exclusive", option))
 
 
 def test_a_record_is_never_trusted(begun, stand_in):

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 from megak3.data.agreement import common_tokenizer, warn
 from megak3.data.builtin import builtin_corpus
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 _CHECKED_AT_OPEN = 1 << 22  # tokens of all corpora; a wrong tokenizer shows at once, the rest when read
 _AT_ONCE = 1 << 14
+_warned_of: WeakSet[Corpus] = WeakSet()  # a run mixes its corpora anew for each stage
 
 
 def training_corpora(config: DataConfig) -> list[tuple[str | None, str, float | None]]:
@@ -43,6 +45,23 @@ def validation_corpora(config: DataConfig) -> dict[str, str]:
     """Prefixes by name. `valid` has the empty one."""
     main = config.valid or (None if config.train else str(builtin_corpus("valid")))
     return ({"": main} if main else {}) | config.named_valid
+
+
+def warn_of_validating_on_training(config: DataConfig, corpora: Mapping[str, Corpus]) -> None:
+    """Goes by content, which sees through spellings, links and copies. `corpora` are the opened ones."""
+    given = {"--data.valid ": config.valid} | {
+        f"--data.valid-sets {x}=": y for x, y in config.named_valid.items()
+    }
+    for flag, prefix in given.items():
+        if not prefix or prefix not in corpora or (held := corpora[prefix]) in _warned_of:
+            continue
+        if same := [x for _, x, _ in training_corpora(config) if corpora[x].fingerprint == held.fingerprint]:
+            _warned_of.add(held)
+            warn(
+                f"{flag}{prefix} is the same corpus as {same[0]}, which is trained on, so its loss cannot "
+                "show overfitting. Hold documents out with `megak3 prepare --valid-fraction 0.01 --out "
+                "PREFIX`, and validate on PREFIX.valid"
+            )
 
 
 def open_corpora(
@@ -95,6 +114,7 @@ class Places:
         self._keys: Sequence[Any] = ()
 
     def mix(self, config: DataConfig, *, new_epoch: bool = False) -> Mix:
+        warn_of_validating_on_training(config, self._corpora)
         entries = [(self._corpora[prefix], weight) for _, prefix, weight in training_corpora(config)]
         listed: Counter[Any] = Counter()
         self._keys = keys = []
@@ -169,8 +189,8 @@ def open_train(
     config: DataConfig, *, seed: int, vocab_size: int, vision: VisionConfig | None = None
 ) -> Source:
     corpora = open_corpora((prefix for _, prefix, _ in training_corpora(config)), vocab_size, vision)
-    others = [Corpus(prefix) for prefix in (config.valid, *config.named_valid.values()) if prefix]
-    folders = [corpus.tokenizer_dir for corpus in (*corpora.values(), *others)]
+    corpora |= {x: Corpus(x) for x in (config.valid, *config.named_valid.values()) if x and x not in corpora}
+    folders = [corpus.tokenizer_dir for corpus in corpora.values()]
     common_tokenizer(folders, any_tokenizer=config.any_tokenizer)
     return Places(corpora, seed=seed, vocab_size=vocab_size).mix(config)
 

@@ -14,7 +14,13 @@ from typing import Any
 import numpy as np
 
 from megak3.data.corpus import Corpus, CorpusWriter
-from megak3.data.mixing import open_corpora, ordered_rows, training_corpora, validation_corpora
+from megak3.data.mixing import (
+    open_corpora,
+    ordered_rows,
+    training_corpora,
+    validation_corpora,
+    warn_of_validating_on_training,
+)
 from megak3.engine.feed import TextFeed
 from megak3.engine.objective import NextToken
 from megak3.engine.recipe import Recipe
@@ -62,7 +68,7 @@ def describe(name: str, base: Recipe, space: Space, out: Path, valid_tokens: int
     for key in flags.keys() & own.keys():
         raise ConfigError(f"a sweep sets --{key.replace('_', '-')} itself; use {own[key]}")
 
-    source = _validation_source(base)
+    source = _validation_source(base, warn=True)  # the runs see only a sample of it
     rows = ordered_rows(source, base.data.seq_len, base.model.vocab_size).rows
     sampled = _is_sampled(source, valid_tokens)
     flags |= {"data.valid": os.path.abspath(out / "valid/sample" if sampled else source.prefix)}
@@ -134,11 +140,14 @@ def sample_validation(base: Recipe, out: Path, tokens: int) -> None:
         staged.rename(out / "valid")
 
 
-def _validation_source(base: Recipe) -> Corpus:
+def _validation_source(base: Recipe, *, warn: bool = False) -> Corpus:
     if not (prefix := validation_corpora(base.data).get("")):
         raise ConfigError("a sweep judges runs by their validation loss; add --data.valid PREFIX")
     trained = [prefix for _, prefix, _ in training_corpora(base.data)]
-    return open_corpora([*trained, prefix], base.model.vocab_size, None)[prefix]
+    corpora = open_corpora([*trained, prefix], base.model.vocab_size, None)
+    if warn:
+        warn_of_validating_on_training(replace(base.data, valid_sets=()), corpora)
+    return corpora[prefix]
 
 
 def _is_sampled(source: Corpus, tokens: int) -> bool:
