@@ -1,17 +1,18 @@
 """The built-in recipes, and recipes in files."""
 
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 from megak3.data import DataConfig
 from megak3.engine.recipe import CheckpointConfig, EvalConfig, Recipe
 from megak3.errors import ConfigError
-from megak3.model import K3, K3_3B, K3_SLICE, K3_SMALL, K3_TINY
+from megak3.model import K3, K3_1_PRO, K3_3B, K3_SLICE, K3_SMALL, K3_TINY
 from megak3.model.architecture import Adapt
 from megak3.model.k3 import BlockBuilder, k3_block
 from megak3.optim import OptimizerConfig
 
-__all__ = ["k3", "k3_3b", "k3_slice", "k3_small", "k3_tiny", "load_recipe"]
+__all__ = ["k3", "k3_1_pro", "k3_3b", "k3_slice", "k3_small", "k3_tiny", "load_recipe"]
 
 
 def k3_tiny() -> Recipe:
@@ -58,7 +59,19 @@ def k3() -> Recipe:
     )
 
 
-BUILT_IN = {"k3-tiny": k3_tiny, "k3-small": k3_small, "k3-3b": k3_3b, "k3-slice": k3_slice, "k3": k3}
+def k3_1_pro() -> Recipe:
+    """Kimi K3.1 Pro: K3 with sparse attention."""
+    return replace(k3(), model=K3_1_PRO)
+
+
+BUILT_IN = {
+    "k3-tiny": k3_tiny,
+    "k3-small": k3_small,
+    "k3-3b": k3_3b,
+    "k3-slice": k3_slice,
+    "k3": k3,
+    "k3.1-pro": k3_1_pro,
+}
 
 
 def load_recipe(name: str) -> Recipe:

@@ -9,6 +9,7 @@ import tyro
 from megak3.cli.guards import check_paths
 from megak3.engine.recipe import CODE_FIELDS, Recipe
 from megak3.errors import ConfigError
+from megak3.layers import IndexerConfig
 from megak3.recipes import BUILT_IN, load_recipe
 
 Options = TypeVar("Options")
@@ -42,10 +43,13 @@ def parse(command: str, options: type[Options], argv: Sequence[str]) -> tuple[Re
     for field in dataclasses.fields(Recipe):
         if field.name not in CODE_FIELDS:
             check_paths(getattr(flags.recipe, field.name), field.name)
-    allowed = dataclasses.replace(default.model, draft=False).with_extras_of(flags.recipe.model)
+    allowed = dataclasses.replace(default.model, draft=False, indexer=IndexerConfig()).with_extras_of(
+        flags.recipe.model
+    )
     if flags.recipe.init_from and flags.recipe.model != allowed:
         raise ConfigError(
-            "--init-from brings the model's config with it; leave out the --model flags, except --model.mtp"
+            "--init-from brings the model's config with it; leave out the --model flags, except --model.mtp "
+            "and a new --model.indexer"
         )
     return Recipe(**vars(flags.recipe) | code), flags.own
 

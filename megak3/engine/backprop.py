@@ -1,7 +1,7 @@
 """One rank's share of a model, and the forward and backward passes that give its gradients."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from megak3.engine.recipe import Recipe
 from megak3.engine.survey import Surveyor
 from megak3.engine.vision import VisionStep
 from megak3.engine.worker import TrainingWorker
+from megak3.errors import ConfigError
 from megak3.kernels.backend import upload
 from megak3.kernels.fp8 import NARROWEST, enable_fp8
 from megak3.layers import Batch
@@ -31,6 +32,8 @@ class Backprop:
     def __init__(self, recipe: Recipe, model: Model) -> None:
         self.model, self.objective, self.memory, mesh = model, recipe.objective, recipe.memory, model.mesh
         self._seed = recipe.seed
+        self._term_layers = [(layer, layer.loss_terms()) for layer in model.layers_with_terms()]
+        self.layer_terms = _joined(self.objective.terms, [terms for _, terms in self._term_layers])
         self.memory.check(model, mesh.pp.size)
         if recipe.cuda_graphs:
             check_graphs(recipe, model)
@@ -75,12 +78,14 @@ class Backprop:
             model.check_routes(batch)
         counts = [
             [sum(batch.packing.real_lengths), model.training_flops(batch), *objective.counts(batch)]
+            + [self._count(name, batch) for name in self.layer_terms]
             for batch in batches
         ]
         totals = on_device(counts).sum(0)
         mesh.dp.counted_as("world").all_reduce(totals).wait()
         divisors = totals[2:].clamp_min(1)
-        scales = on_device(list(objective.terms.values())) / divisors
+        weights = {**objective.terms, **self.layer_terms}
+        scales = on_device(list(weights.values())) / divisors
 
         if self.graphs and self.graphs.takes(batches, self.memory):
             sums = self._replay(self.graphs, batches, scales)
@@ -89,8 +94,13 @@ class Backprop:
         self.zero.await_grads()
         mesh.world.all_reduce(sums).wait()
         absent = (totals[2:] == 0) & (scales == 0)  # a mean of nothing is not logged as 0
-        terms = dict(zip(objective.terms, (sums / divisors).masked_fill(absent, -torch.inf), strict=True))
+        terms = dict(zip(weights, (sums / divisors).masked_fill(absent, -torch.inf), strict=True))
         return terms | {"tokens": totals[0], "flops": totals[1]}
+
+    def _count(self, name: str, batch: Batch) -> float:
+        return sum(
+            layer.loss_counts(batch.packing)[name] for layer, terms in self._term_layers if name in terms
+        )
 
     def _run(self, batches: Sequence[Batch], scales: Tensor, key: tuple[int, ...]) -> Tensor:
         """The objective's numerators on this rank."""
@@ -101,7 +111,17 @@ class Backprop:
         actions = vision.actions if vision else text.actions(mesh.pp.index)
         batches = vision.batches if vision else [batch.to(mesh.device) for batch in batches]
         worker = TrainingWorker(
-            model, objective, batches, scales, flat(actions), self.zero, self.memory, self.link, lanes, key
+            model,
+            objective,
+            batches,
+            scales,
+            flat(actions),
+            self.zero,
+            self.memory,
+            self.link,
+            lanes,
+            key,
+            [*self.layer_terms],
         )
         Executor(model.stages, mesh.pp, worker, vision).run(actions)
         if vision:
@@ -125,3 +145,14 @@ class Backprop:
         for unit in reversed(model.own_units):
             zero.finish_unit(unit, last=True)
         return sums
+
+
+def _joined(objective: Mapping[str, float], by_layer: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    joined: dict[str, float] = {}
+    for name, weight in (term for terms in by_layer for term in terms.items()):
+        if name in objective or joined.setdefault(name, weight) != weight:
+            raise ConfigError(
+                f"a layer's loss term {name!r} is also the objective's, or has another weight in another "
+                "layer; give it a name of its own"
+            )
+    return joined

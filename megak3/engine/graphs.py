@@ -40,6 +40,7 @@ def check_graphs(recipe: Recipe, model: Model, *, gpu: bool | None = None) -> No
         "lora": recipe.lora.rank,
         "a vision tower": model.vision,
         "an MTP layer": model.head.mtp,
+        "sparse attention, or another layer with loss terms": model.layers_with_terms(),
         "an objective other than NextToken": type(recipe.objective) is not NextToken,
         "a device other than a GPU": not (mesh.device.type == "cuda" if gpu is None else gpu),
     }

@@ -21,6 +21,7 @@ def with_initial_weights(recipe: Recipe) -> tuple[Recipe, Weights | None]:
     weights = open_weights(recipe.init_from, verify=False, base=recipe.lora.base)
     if recipe.lora.rank:  # a tower that the base lacks could not learn
         recipe = replace(recipe, model=replace(recipe.model, vision=None))
+    _check_indexer(recipe, weights)
     recipe = replace(
         recipe, model=weights.config.with_extras_of(recipe.model), tokenizer_dir=weights.tokenizer_dir
     )
@@ -34,6 +35,21 @@ def with_initial_weights(recipe: Recipe) -> tuple[Recipe, Weights | None]:
     weights.compare(label)
     weights.check(expected + [part for part in parts if part.name in weights.tensors])
     return lora.begun(recipe, weights, parts) if recipe.lora.rank else (recipe, weights)
+
+
+def _check_indexer(recipe: Recipe, weights: Weights) -> None:
+    wanted, stored = recipe.model.indexer, weights.config.indexer
+    if wanted and not stored and recipe.indexer != "warm-up":
+        raise ConfigError(
+            f"{weights.path} has dense attention, and a new indexer would choose its keys at random. Train "
+            "the indexer first, with --indexer warm-up, or leave out model.indexer"
+        )
+    for name in ("top_k", "num_heads", "head_dim") if wanted and stored else ():
+        if getattr(wanted, name) != getattr(stored, name):
+            raise ConfigError(
+                f"model.indexer.{name} is {getattr(wanted, name)}, but {weights.path} brings an indexer with "
+                f"{getattr(stored, name)}; give that value, or leave out model.indexer"
+            )
 
 
 def bias_warning(recipe: Recipe, model: Model, weights: Weights) -> str | None:

@@ -20,6 +20,7 @@ from megak3.kernels.fp8 import Fp8Scaling
 from megak3.layers.config import require_positive
 from megak3.model import Architecture, K3Config, Model, k3_block
 from megak3.model.freezing import freeze_by_name
+from megak3.model.indexers import IndexerMode, set_indexer_mode
 from megak3.model.k3 import BlockBuilder
 from megak3.model.lora import LoraConfig, add_adapters
 from megak3.model.parameters import check_owners
@@ -74,6 +75,10 @@ class Recipe:
     """A checkpoint, run or Hugging Face directory to take the weights and the model's config from."""
     mtp_weight: float = 0.1
     """The weight of the MTP layer's loss, if the model has that layer."""
+    indexer: IndexerMode = field(default="train", kw_only=True)
+    """Under sparse attention. warm-up trains the indexers alone, and keeps attention dense."""
+    indexer_weight: float = field(default=1.0, kw_only=True)
+    """The weight of the indexers' loss."""
     max_skipped: int = 5
     """Stop when this many steps in a row have had a gradient that is not finite."""
     freeze: tuple[str, ...] = field(default=(), kw_only=True)
@@ -111,6 +116,16 @@ class Recipe:
         periods(self.data, self.curriculum)
         if not 0 <= self.mtp_weight < float("inf"):
             raise ConfigError(f"mtp_weight={self.mtp_weight} must be finite and not negative")
+        if self.indexer not in get_args(IndexerMode):
+            raise ConfigError(f"indexer={self.indexer!r} must be train, frozen or warm-up")
+        if not 0 < self.indexer_weight < float("inf"):
+            raise ConfigError(
+                f"indexer_weight={self.indexer_weight} must be positive and finite; or use --indexer frozen"
+            )
+        if self.indexer == "warm-up" and self.lora.rank:
+            raise ConfigError(
+                "indexer=warm-up trains only the indexers, which LoRA freezes; choose one of them"
+            )
         if isinstance(self.objective, NextToken):
             objective = copy.copy(self.objective)  # not `replace`: a subclass may have its own constructor
             vars(objective)["mtp_weight"] = self.mtp_weight if self.model.mtp else None
@@ -145,6 +160,7 @@ class Recipe:
         model = self.architecture.build(mesh, dtype, seq_len=seq_len, qat=self.qat and not self.lora.rank)
         if not self.architecture.is_stock:
             check_owners(model.named_units(), pipelined=mesh.pp.size > 1)
+        set_indexer_mode(model, self.indexer, self.indexer_weight)
         if self.freeze:
             freeze_by_name(model, self.freeze)
         if self.lora.rank:

@@ -26,6 +26,8 @@ _COURSE = (
     "curriculum",
     "steps",
     "mtp_weight",
+    "indexer",
+    "indexer_weight",
     "fp8",
     "fp8_scaling",
     "qat",

@@ -19,6 +19,7 @@ from megak3.engine.store import Stash
 from megak3.kernels.lora import has_adapter
 from megak3.kernels.weight import AddInto, set_grad_sink
 from megak3.layers import Batch
+from megak3.layers.terms import Terms
 from megak3.model import Model
 from megak3.parallel.phase import Chain, Graph, Steps, T, within
 from megak3.parallel.pipeline.actions import Action
@@ -54,12 +55,12 @@ class ForwardWorker:
         if self.model.units[unit] is not self.model.head:
             return self.model.units[unit](sources, batch)
         sums = torch.stack(list(self.objective.sums(self.model.head, sources, batch)))
-        self.sums += sums.detach()
+        self.sums[: len(sums)] += sums.detach()
         return sums
 
 
 class TrainingWorker(ForwardWorker):
-    """`scales` is the loss's gradient with respect to the objective's numerators.
+    """`scales` is the loss's gradient with respect to the objective's numerators, and then `layer_terms`'.
 
     `lanes` are those of the stages whose activations this rank parks or holds. `key` seeds custom layers.
     """
@@ -76,9 +77,15 @@ class TrainingWorker(ForwardWorker):
         link: HostLink,
         lanes: dict[int, list[Lane]] | None = None,
         key: tuple[int, ...] = (),
+        layer_terms: Sequence[str] = (),
     ) -> None:
         super().__init__(model, objective, batches)
-        self.scales, self.zero, self.memory, self.link = scales, zero, memory, link
+        own = len(objective.terms)
+        self.scales, self.zero, self.memory, self.link = scales[:own], zero, memory, link
+        if layer_terms:
+            self.sums = self.sums.new_zeros(len(scales))
+            terms = Terms(layer_terms, self.sums[own:], scales[own:])
+            self.batches = [replace(batch, terms=terms) for batch in batches]
         self._policies, self._dtype = memory.policies(model), model.head.weight.dtype
         self._custom, self._key = model.custom_units(), key
         self._stage = {unit: stage for stage, units in enumerate(model.stages.units) for unit in units}

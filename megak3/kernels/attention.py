@@ -40,7 +40,7 @@ def mla_attention(
         )
     _check_dtypes(q, kv, shared_key)
     own = q.shape[2] - shared_key.shape[1]
-    match choose("mla_attention", q, triton=_unsupported(own, shared_key.shape[1], kv.shape[2] - own)):
+    match choose("mla_attention", q, triton=unsupported_widths(own, shared_key.shape[1], kv.shape[2] - own)):
         case "reference":
             return mla_attention_reference(q, kv, shared_key, packing)
         case "meta":
@@ -68,7 +68,7 @@ def full_attention(q: Tensor, k: Tensor, v: Tensor, q_packing: Packing, k_packin
             f"q_packing has {len(q_packing.lengths)} items, but k_packing has {len(k_packing.lengths)}"
         )
     _check_dtypes(q, k, v)
-    if (backend := choose("full_attention", q, triton=_unsupported(q.shape[2]))) == "reference":
+    if (backend := choose("full_attention", q, triton=unsupported_widths(q.shape[2]))) == "reference":
         return full_attention_reference(q, k, v, q_packing, k_packing)
     kv, no_shared_key = torch.cat([k, v], dim=2), k.new_empty(len(k), 0)
     if backend == "meta":
@@ -116,7 +116,7 @@ def _check_dtypes(*tensors: Tensor) -> None:
         raise ValueError(f"attention's inputs must share one dtype, not {[x.dtype for x in tensors]}")
 
 
-def _unsupported(*widths: int) -> str | None:
+def unsupported_widths(*widths: int) -> str | None:
     odd = [width for width in widths if width not in (0, 16, 32, 64, 128)]
     return f"a head width of {odd[0]} is not 16, 32, 64 or 128" if odd else None
 

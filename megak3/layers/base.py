@@ -1,6 +1,7 @@
 """What all layers have in common."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from megak3.kernels.sparse.selection import kept_pairs
 from megak3.layers.batch import Batch
 from megak3.parallel.phase import Graph, Phase
 from megak3.parallel.sharding import sharding_of
@@ -25,13 +27,23 @@ class Size:
     per_token: int = 0
     per_pair: int = 0
     """For each query and each key that it attends to."""
+    per_scored: int = 0
+    """Under sparse attention, for each query and each key that it could keep. This has no backward pass."""
+    per_kept: tuple[tuple[int, int], ...] = ()
+    """For each sparse layer: the most keys that a query keeps, and what `per_pair` is for those."""
 
     def __add__(self, other: "Size") -> "Size":
         return Size(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
 
     def training_flops(self, lengths: Sequence[int]) -> int:
         """Forward and backward over documents of these lengths; recomputation does not count."""
-        return 6 * self.per_token * sum(lengths) + 3 * self.per_pair * sum(n * n for n in lengths)
+        kept = sum(
+            layers * width * kept_pairs(n, top_k)
+            for (top_k, width), layers in Counter(self.per_kept).items()
+            for n in lengths
+        )
+        squares = sum(n * n for n in lengths)
+        return 6 * (self.per_token * sum(lengths) + kept) + (3 * self.per_pair + self.per_scored) * squares
 
 
 class Layer(nn.Module):

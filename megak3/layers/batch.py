@@ -12,6 +12,7 @@ from megak3.kernels.backend import upload
 from megak3.kernels.packing import Packing
 from megak3.layers.cache import Caches, LayerCache
 from megak3.layers.image import Image
+from megak3.layers.terms import Terms
 
 IGNORE = -100
 
@@ -48,6 +49,15 @@ class Batch:
     """The KV cache, during generation."""
     on_losses: Callable[[Tensor], None] | None = field(default=None, kw_only=True)
     """For logging: the objective shows it the loss of each of this rank's tokens."""
+    terms: Terms | None = field(default=None, kw_only=True)
+    """In a training step of a model whose layers add terms to the loss."""
+
+    def add_term(self, name: str, total: Tensor, y: Tensor) -> Tensor:
+        """Add a sum over this rank's tokens to one of the layer's `loss_terms`.
+
+        The layer must go on with the result in place of `y`, which starts that term's backward pass.
+        """
+        return self.terms.add(name, total, y, replay=self.replay) if self.terms else y
 
     def cache_of(self, layer: Any) -> LayerCache | None:
         return self.cache.of(layer) if self.cache else None

@@ -61,6 +61,31 @@ class MLAConfig:
 
 
 @dataclass(frozen=True)
+class IndexerConfig:
+    """It makes MLA sparse. K3.1 Pro's has a `top_k` of 2,048."""
+
+    top_k: int = 0
+    """Keys that a query attends to. 0 leaves attention dense, with no indexer."""
+    num_heads: int = 32
+    head_dim: int = 128
+    layers: tuple[int, ...] | None = None
+    """Which MLA layers, counted from 0, are sparse. None: all but the MTP layer."""
+    mtp: bool = False
+    """The MTP layer is sparse too, if there is one."""
+    skip_top_k_offset: int | None = None
+    """Only written to exports, as `index_skip_topk_offset`."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "model.indexer.", may_be_zero=("top_k", "skip_top_k_offset"))
+        for field in () if self.top_k else fields(self):
+            if getattr(self, field.name) != field.default:
+                raise ConfigError(f"model.indexer.{field.name} does nothing without model.indexer.top_k")
+
+    def __bool__(self) -> bool:
+        return self.top_k > 0
+
+
+@dataclass(frozen=True)
 class MoEConfig:
     num_experts: int = 896
     top_k: int = 16

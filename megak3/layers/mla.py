@@ -19,6 +19,7 @@ from megak3.layers.config import MLAConfig
 from megak3.layers.exchange import Exchange
 from megak3.layers.mixer import Mixer, replaceable
 from megak3.layers.scope import Scope
+from megak3.parallel import Group, Mesh
 from megak3.parallel.collectives import (
     all_gather,
     reduce_scatter,
@@ -43,7 +44,8 @@ class GatedMLA(Mixer):
         self.config, self.mesh = config, scope.mesh
         mesh, hidden, heads = scope.mesh, scope.hidden_size, config.num_heads
         key, shared, value, rank = config.key_dim, config.shared_key_dim, config.value_dim, config.kv_rank
-        self.heads = scope.share("mla.num_heads", heads, mesh.heads)
+        by_head, tp = self.splits(mesh)
+        self.heads = scope.share("mla.num_heads", heads, by_head)
 
         if config.q_rank:
             self.q_down = scope.matrix("q_a_proj", (config.q_rank, hidden))
@@ -52,16 +54,21 @@ class GatedMLA(Mixer):
             "q_b_proj" if config.q_rank else "q_proj",
             (heads * (key + shared), config.q_rank or hidden),
         )
-        self.q_up = scope.matrix(name, shape, split=mesh.heads, matrix_rows=(key + shared,))
+        self.q_up = scope.matrix(name, shape, split=by_head, matrix_rows=(key + shared,))
         rows = (rank, shared) if shared else ()
         self.kv_down = scope.matrix("kv_a_proj_with_mqa", (rank + shared, hidden), matrix_rows=rows)
         self.kv_norm = scope.norm("kv_a_layernorm", rank)
         shape = (heads * (key + value), rank)
-        self.kv_up = scope.matrix("kv_b_proj", shape, split=mesh.heads, matrix_rows=(key, value))
+        self.kv_up = scope.matrix("kv_b_proj", shape, split=by_head, matrix_rows=(key, value))
         if config.output_gate:
-            self.gate = scope.matrix("g_proj", (heads * value, hidden), split=mesh.tp)
-        self.out = scope.matrix("o_proj", (hidden, heads * value), split=mesh.tp, dim=1)
+            self.gate = scope.matrix("g_proj", (heads * value, hidden), split=tp)
+        self.out = scope.matrix("o_proj", (hidden, heads * value), split=tp, dim=1)
         self.peak: Tensor | None = None  # per head, the largest row log-sum-exp since `take_peak`
+
+    @staticmethod
+    def splits(mesh: Mesh) -> tuple[Group, Group]:
+        """The ranks that divide the heads: inside attention, and in the gate and the output."""
+        return mesh.heads, mesh.tp
 
     def cache_spec(self) -> CacheSpec:
         width = self.config.kv_rank + self.config.shared_key_dim
@@ -131,7 +138,7 @@ class GatedMLA(Mixer):
         return torch.einsum("thr,hvr->thv", mixed, value_up)
 
     def output(self, o: Tensor, x: Tensor) -> Tensor:
-        tp = self.mesh.tp
+        tp = self.splits(self.mesh)[1]
         if self.config.output_gate:
             gate = linear(rebuildable(lambda x: all_gather(x, tp), x), self.gate)
             o = rebuildable(sigmoid_gate, o, gate)
@@ -141,7 +148,7 @@ class GatedMLA(Mixer):
         """QK-clip's statistic for all heads, -inf for those of other ranks. Starts a new count."""
         peak = torch.full_like(self.kv_norm[0].expand(self.config.num_heads), -torch.inf)
         if self.peak is not None:
-            peak.view(-1, self.heads)[self.mesh.heads.index] = self.peak
+            peak.view(-1, self.heads)[self.splits(self.mesh)[0].index] = self.peak
         self.peak = None
         return peak
 

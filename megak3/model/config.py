@@ -4,7 +4,15 @@ from dataclasses import dataclass, field, replace
 
 from megak3.errors import ConfigError
 from megak3.kernels.activation import Activation
-from megak3.layers.config import KDAConfig, MLAConfig, MoEConfig, VisionConfig, require, require_positive
+from megak3.layers.config import (
+    IndexerConfig,
+    KDAConfig,
+    MLAConfig,
+    MoEConfig,
+    VisionConfig,
+    require,
+    require_positive,
+)
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -43,6 +51,7 @@ class K3Config:
     """Its embedding gets no gradient."""
     mtp_normed: bool = False
     """The MTP layer reads normed states, as those of the first release do. Stored weights set this."""
+    indexer: IndexerConfig = field(default_factory=IndexerConfig)
 
     def __post_init__(self) -> None:
         require_positive(self, "model.", may_be_zero=("num_dense_layers", *_TOKEN_IDS))
@@ -56,6 +65,8 @@ class K3Config:
             )
         if any(not 0 <= index < self.num_layers for index in self.mla_layers or ()):
             raise ConfigError(f"model.mla_layers={self.mla_layers} must lie in 0 to {self.num_layers - 1}")
+        if self.indexer:
+            self._check_indexer()
         if self.draft and not self.mtp:
             raise ConfigError("model.draft needs model.mtp: the draft model is the MTP layer")
         if self.mtp and self.attn_res_block is None:
@@ -73,12 +84,29 @@ class K3Config:
             return index % 4 == 3 or index >= self.num_layers - 1
         return index in (*self.mla_layers, self.num_layers)
 
+    def is_sparse(self, index: int) -> bool:
+        if index == self.num_layers:
+            return self.indexer.mtp
+        chosen = self.indexer.layers is None or index in self.indexer.layers
+        return bool(self.indexer) and chosen and self.is_mla(index)
+
+    def _check_indexer(self) -> None:
+        if not self.mla.q_rank:
+            raise ConfigError("model.indexer needs model.mla.q_rank: its queries come from that latent")
+        mla = [index for index in range(self.num_layers) if self.is_mla(index)]
+        layers = mla if self.indexer.layers is None else self.indexer.layers
+        if not layers or not set(layers) <= set(mla):
+            raise ConfigError(
+                f"model.indexer.layers={self.indexer.layers} must name some of the MLA layers, {mla}"
+            )
+
     def is_moe(self, index: int) -> bool:
         return index >= self.num_dense_layers and index % self.moe_every == 0
 
     def with_extras_of(self, other: "K3Config") -> "K3Config":
-        """This model, with the MTP layer and vision tower of `other` where it has none itself."""
-        extras = {name: getattr(self, name) or getattr(other, name) for name in ("mtp", "draft", "vision")}
+        """This model, with the MTP layer, vision tower and indexer of `other` where it has none itself."""
+        names = "mtp", "draft", "vision", "indexer"
+        extras = {name: getattr(self, name) or getattr(other, name) for name in names}
         return replace(self, **extras)
 
 
@@ -86,6 +114,8 @@ BYTE_VOCABULARY = 288  # 256 bytes and 32 special tokens
 BYTE_PLACEHOLDER = 266  # <|media_pad|> among those
 
 K3 = K3Config(bos_token_id=163584, eos_token_id=163586, pad_token_id=163839)
+
+K3_1_PRO = replace(K3, indexer=IndexerConfig(top_k=2048))
 
 # One block at K3's width, with the experts that one of 32 expert-parallel ranks holds.
 K3_SLICE = K3Config(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from megak3.errors import ConfigError
-from megak3.layers import KDA, DenseMLP, GatedMLA, LatentMoE, Layer, Scope
+from megak3.layers import KDA, DenseMLP, GatedMLA, LatentMoE, Layer, Scope, SparseMLA
 from megak3.layers.base import Unit
 from megak3.layers.mtp import MTP
 from megak3.layers.residual import Mix, Sublayer
@@ -28,7 +28,11 @@ BlockBuilder = Callable[[K3Config, int, Scope], Block]
 def k3_block(config: K3Config, index: int, scope: Scope) -> Block:
     """Decoder layer `index`. A recipe may pass its own function in place of this one."""
     attention = scope / "self_attn"
-    mixer = GatedMLA(config.mla, attention) if config.is_mla(index) else KDA(config.kda, attention)
+    mixer: Layer
+    if config.is_sparse(index):
+        mixer = SparseMLA(config.mla, config.indexer, attention)
+    else:
+        mixer = GatedMLA(config.mla, attention) if config.is_mla(index) else KDA(config.kda, attention)
     if config.is_moe(index):
         return Block(mixer, LatentMoE(config.moe, config.activation, scope / "block_sparse_moe"))
     return Block(mixer, DenseMLP(config.dense_width, config.activation, scope / "mlp"))

@@ -24,7 +24,7 @@ from megak3.parallel.sharding import sharding_of
 
 Target = Literal["attention", "mlp", "latent", "experts"]
 _TARGETS: dict[Target, str] = {
-    "attention": r"self_attn\..+",
+    "attention": r"self_attn\.(?!indexer\.).+",
     "mlp": r"(mlp|block_sparse_moe\.shared_experts)\..+",
     "latent": r"block_sparse_moe\.routed_expert_(up|down)_proj",
     "experts": r"block_sparse_moe\.experts\.(\d+\.)?w[123]",

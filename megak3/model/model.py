@@ -13,6 +13,7 @@ from megak3.kernels.packing import Packing
 from megak3.layers.base import Size, Unit, is_stock
 from megak3.layers.batch import Batch
 from megak3.layers.moe import Router
+from megak3.layers.terms import HasTerms
 from megak3.layers.vision import VisionTower
 from megak3.layers.vocabulary import Head
 from megak3.model.config import K3Config
@@ -79,6 +80,10 @@ class Model(nn.Module):
         for number, router in enumerate(routers):
             router.route_index = number
         return routers
+
+    def layers_with_terms(self) -> list[HasTerms]:
+        """Those of all pipeline ranks."""
+        return [x for unit in self.units for x in unit.modules() if isinstance(x, HasTerms)]
 
     def routes_shape(self) -> tuple[int, int]:
         """Of one token's routes: the MoE layers, and the experts that each of them chooses."""

@@ -22,6 +22,9 @@ FLOPS = (
     "attention",
     "attention_backward",
     "long_attention_backward",
+    "gathered",
+    "gathered_backward",
+    "index",
     "kda",
     "kda_backward",
     "newton_schulz",
@@ -29,6 +32,7 @@ FLOPS = (
 WORK = (*FLOPS, "bytes", "launches")
 """What a kernel's time is made of: its FLOPs, the bytes that it reads and writes, and its launch."""
 SIBLINGS = {"fp8": "experts", "block_fp8": "fp8", "long_attention_backward": "attention_backward"}
+SIBLINGS |= {"gathered": "attention", "gathered_backward": "attention_backward", "index": "attention"}
 """A file that lacks one of these rates gets it from the other, in the H100's proportion."""
 
 PLANNABLE = {name.lower(): sheet for name, sheet in DATA_SHEETS.items() if sheet.memory_gib}

@@ -241,11 +241,14 @@ def _trace_unit(recipe: Recipe, bench: Backprop, unit: int, policy: Policy, defe
     model, mesh = bench.model, cast(StandInMesh, bench.model.mesh)
     tracer = cast(Tracer, mesh.meter)
     batches = [RandomFeed(recipe, model).batch.to(mesh.device)] * 2  # so that the first is not the last
-    scales = torch.empty(len(recipe.objective.terms), dtype=torch.float64, device="meta")
+    terms = [*bench.layer_terms]
+    scales = torch.empty(len(recipe.objective.terms) + len(terms), dtype=torch.float64, device="meta")
     actions = [Action("weights", 0, 0)] if defers else []
     lists: Any = {name: ("all",) * getattr(policy, name) for name in LISTS}
     memory = MemoryConfig(policy.rebuild, **lists, offload_window=0)  # the window is counted apart
-    worker = TrainingWorker(model, recipe.objective, batches, scales, actions, bench.zero, memory, bench.link)
+    worker = TrainingWorker(
+        model, recipe.objective, batches, scales, actions, bench.zero, memory, bench.link, layer_terms=terms
+    )
     blocks = [accumulate_grad_in_place(worker.empty(0).requires_grad_()) for _ in range(TRACED_SOURCES)]
     for block in blocks:
         block.grad = worker.empty(0)

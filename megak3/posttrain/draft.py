@@ -12,7 +12,7 @@ from megak3.engine.recipe import Recipe
 from megak3.errors import ConfigError
 from megak3.kernels.backend import wide
 from megak3.kernels.linear import linear
-from megak3.layers import IGNORE, Batch, GatedMLA, Layer
+from megak3.layers import IGNORE, Batch, GatedMLA, Layer, SparseMLA
 from megak3.layers.mtp import MTP, first_rows, next_rows, next_targets
 from megak3.layers.vocabulary import Head
 from megak3.model import Model
@@ -39,6 +39,8 @@ def _freeze_all_but_the_draft(first: Adapt | None, model: Model) -> None:
         )
     if not (mtp and isinstance(mtp.mixer, GatedMLA)):
         raise ConfigError("draft training needs model.mtp, with GatedMLA as that layer's mixer")
+    if isinstance(mtp.mixer, SparseMLA):
+        raise ConfigError("draft training unrolls dense attention, so it needs an MTP layer with no indexer")
     model.train_only(mtp)
 
 

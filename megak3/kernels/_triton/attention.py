@@ -103,13 +103,20 @@ class Call(NamedTuple):
         )
 
     def forward(
-        self, inputs: tuple[Tensor, ...], out: Tensor, wide_out: Tensor | None, lse: Tensor, peak: Tensor
+        self,
+        inputs: tuple[Tensor, ...],
+        out: Tensor,
+        wide_out: Tensor | None,
+        lse: Tensor,
+        peak: Tensor,
+        mask: Tensor | None = None,
     ) -> None:
+        """`mask` [tokens + a block, words] has a bit for each position that a query attends to."""
         (q, kv, shared_key), (row, _, causal, tilings, gluon, _) = inputs, self
         (tokens, heads, width), plan = q.shape, self.plan(q.device)
         group = math.gcd(heads, GROUP)
         grid = (plan.slots * group, heads // group)
-        arguments = (out, wide_out, lse, plan.query_jobs, tokens, width**-0.5, heads, group)
+        arguments = (out, wide_out, lse, plan.query_jobs, tokens, width**-0.5, *_bits(mask), heads, group)
         if gluon:
             from megak3.kernels._triton import attention_sm90 as hopper
 
@@ -119,7 +126,14 @@ class Call(NamedTuple):
             kernels.forward[grid](*operands, *arguments, causal, **tilings.forward.options)
         torch.amax(lse.where(row.real, -torch.inf) if row.padding else lse, 1, out=peak)
 
-    def backward(self, saved: tuple[Tensor, ...], d_out: Tensor, grads: tuple[Tensor, ...]) -> None:
+    def backward(
+        self,
+        saved: tuple[Tensor, ...],
+        d_out: Tensor,
+        grads: tuple[Tensor, ...],
+        masks: tuple[Tensor | None, ...] = (None, None),
+    ) -> None:
+        """`masks` are the forward pass's, and its transpose within each document."""
         (q, kv, shared_key, out, lse), (d_q, d_kv, d_shared) = saved, grads
         *_, causal, tilings, gluon, spill_bytes = self
         (tokens, heads, width), block, plan = q.shape, tilings.block, self.plan(q.device)
@@ -162,10 +176,10 @@ class Call(NamedTuple):
         for first_head in range(0, heads, batch):
             common = (plan.slots, plan.tiles, first_head, width**-0.5, heads, group)
             keys_kernel[len(plan.key_jobs) * group, batch // group](
-                *for_keys, d_kv, d_shared, plan.key_jobs, *common, **keys_options
+                *for_keys, d_kv, d_shared, plan.key_jobs, *common, *_bits(masks[1]), **keys_options
             )
             kernels.backward_queries[plan.slots * group, batch // group](
-                *for_queries, d_q, plan.query_jobs, *common, causal, **queries.options
+                *for_queries, d_q, plan.query_jobs, *common, *_bits(masks[0]), causal, **queries.options
             )
 
 
@@ -203,6 +217,10 @@ class Attention(torch.autograd.Function):
         d_shared = q.new_empty(len(kv), q.shape[1], shared_key.shape[1])
         eagerly(ctx.call.backward, saved, _addressable(d_out), (d_q, d_kv, d_shared))
         return d_q, d_kv, d_shared.sum(1), None, None, None, None, None
+
+
+def _bits(mask: Tensor | None) -> tuple[Tensor | None, int]:
+    return mask, 0 if mask is None else mask.shape[1]
 
 
 def _operands(q: Tensor, kv: Tensor, shared_key: Tensor, q_rows: int, k_rows: int) -> tuple[Any, ...]:

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 LOG2E = tl.constexpr(1.4426950408889634)
+LOWEST = tl.constexpr(-1e30)  # a finite maximum, for a row whose mask has hidden all keys so far
 
 
 @triton.jit
@@ -62,15 +63,26 @@ def _mask_keys(logits, start, at, k_length, CAUSAL: tl.constexpr):
 
 
 @triton.jit
+def _hide(logits, mask, words, token, at):
+    """Sparse attention: `mask` has a row of bits for each token, and this tile begins at bit `at`."""
+    rows, columns = (
+        token + tl.arange(0, logits.shape[0])[:, None],
+        at + tl.arange(0, logits.shape[1])[None, :],
+    )
+    bits = tl.load(mask + rows * words + (columns >> 5)) >> (columns & 31)
+    return tl.where(bits & 1 != 0, logits, -float("inf"))
+
+
+@triton.jit
 def spill_row(first_tile, query, key, BLOCK: tl.constexpr):
     """Logit gradients lie in [keys, queries] tiles: an item's causal triangle, query block by query block."""
     block = query // BLOCK
     return (first_tile + block * (block + 1) // 2) * BLOCK + key
 
 
-@triton.jit(do_not_specialize=["group", "tokens"])
+@triton.jit(do_not_specialize=["group", "tokens", "words"])
 def forward(
-    Q, QS, K, KS, V, out, wide_out, lse, jobs, tokens, scale,
+    Q, QS, K, KS, V, out, wide_out, lse, jobs, tokens, scale, mask, words,
     HEADS: tl.constexpr, group, CAUSAL: tl.constexpr,
 ):  # fmt: skip
     BLOCK: tl.constexpr = Q.block_shape[1]
@@ -81,7 +93,7 @@ def forward(
     q = _load(Q, head, token)
     if QS is not None:
         qs = _load(QS, head, token)
-    top = tl.full([BLOCK], -float("inf"), tl.float32)
+    top = tl.full([BLOCK], -float("inf") if mask is None else LOWEST, tl.float32)
     total = tl.zeros([BLOCK], tl.float32)
     acc = tl.zeros([BLOCK, DV], tl.float32)
     scale *= LOG2E
@@ -90,6 +102,8 @@ def forward(
         if QS is not None:
             logits = _dot(qs, _load(KS, 0, k_first + at).T, logits)
         logits = _mask_keys(logits, start, at, k_length, CAUSAL)
+        if mask is not None:
+            logits = _hide(logits, mask, words, token, at)
         new_top = tl.maximum(top, tl.max(logits, 1) * scale)
         p = tl.exp2(logits * scale - new_top[:, None])
         shrink = tl.exp2(top - new_top)
@@ -122,10 +136,10 @@ def row_statistics(
     tl.store(stats + slots * BLOCK + rows, delta)
 
 
-@triton.jit(do_not_specialize=["group", "slots", "tiles", "first_head"])
+@triton.jit(do_not_specialize=["group", "slots", "tiles", "first_head", "words"])
 def backward_keys(
     Q, QS, K, KS, V, DO, SPILL, stats, d_kv, d_shared, jobs, slots, tiles, first_head, scale,
-    HEADS: tl.constexpr, group, CAUSAL: tl.constexpr,
+    HEADS: tl.constexpr, group, mask, words, CAUSAL: tl.constexpr,
 ):  # fmt: skip
     """Gradients of the keys and values, and each head's share of the shared key's."""
     BLOCK: tl.constexpr = K.block_shape[1]
@@ -151,6 +165,8 @@ def backward_keys(
             logits = _dot(ks, qs.T, logits)
         if CAUSAL and at < start + BLOCK:
             logits = tl.where(start + tl.arange(0, BLOCK)[:, None] <= queries, logits, -float("inf"))
+        if mask is not None:
+            logits = _hide(logits, mask, words, token, at)
         p = tl.exp2(logits * (scale * LOG2E) - tl.load(stats + queries))
         ds = (p * (_dot(v, do.T) - tl.load(stats + slots * BLOCK + queries))).to(q.dtype)
         if SPILL is not None:
@@ -165,10 +181,10 @@ def backward_keys(
         _store(d_shared, dks * scale, head, token, count, HEADS, ks.shape[1])
 
 
-@triton.jit(do_not_specialize=["group", "slots", "tiles", "first_head"])
+@triton.jit(do_not_specialize=["group", "slots", "tiles", "first_head", "words"])
 def backward_queries(
     Q, QS, K, KS, V, DO, SPILL, stats, d_q, jobs, slots, tiles, first_head, scale,
-    HEADS: tl.constexpr, group, CAUSAL: tl.constexpr,
+    HEADS: tl.constexpr, group, mask, words, CAUSAL: tl.constexpr,
 ):  # fmt: skip
     """Gradients of the queries, from logit gradients that `backward_keys` spilled, or else recomputed."""
     BLOCK: tl.constexpr = Q.block_shape[1]
@@ -194,6 +210,8 @@ def backward_queries(
             logits = _dot(q, k.T)
             if QS is not None:
                 logits = _dot(qs, ks.T, logits)
+            if mask is not None:
+                logits = _hide(logits, mask, words, token, at)
             p = tl.exp2(_mask_keys(logits, start, at, k_length, CAUSAL) * (scale * LOG2E) - lse)
             ds = (p * (_dot(do, _load(V, head, k_first + at).T) - delta)).to(k.dtype)
         else:

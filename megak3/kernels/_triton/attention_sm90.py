@@ -18,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from megak3.kernels._triton.attention_kernels import LOG2E, read_job, spill_row
+from megak3.kernels._triton.attention_kernels import LOG2E, LOWEST, read_job, spill_row
 
 BLOCK, HALF = gl.constexpr(128), gl.constexpr(64)
 DK, DS, DV = gl.constexpr(128), gl.constexpr(64), gl.constexpr(128)
@@ -105,6 +105,27 @@ def _store(target, tile, head, token, count, HEADS: gl.constexpr, WIDTH: gl.cons
 
 
 @gluon.jit
+def _load_bits(mask, token, at, LAYOUT: gl.constexpr, COLUMNS: gl.constexpr):
+    """The words of the mask for a tile's rows, from bit `at` on."""
+    bits, words = mask
+    rows = bits + ((token + gl.arange(0, HALF, gl.SliceLayout(1, LAYOUT))) * words + (at >> 5))
+    loaded = ()
+    for word in gl.static_range(COLUMNS // 32):
+        loaded += (gl.load(rows + word),)
+    return loaded
+
+
+@gluon.jit
+def _hide(logits, loaded, LAYOUT: gl.constexpr):
+    """Only two bits of a column depend on the thread, so all the rest becomes constants."""
+    columns = gl.arange(0, logits.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
+    word = loaded[0][:, None] >> (columns & 6)
+    for i in gl.static_range(1, len(loaded)):
+        word = gl.where(columns & ~31 == 32 * i, loaded[i][:, None] >> (columns & 6), word)
+    return gl.where(word & (1 << (columns & 25)) != 0, logits, -float("inf"))
+
+
+@gluon.jit
 def _forward_loads(sources, buffers, rings, job):
     Q, QS, KV, KS = sources
     q, qs, k, ks, v = buffers
@@ -125,7 +146,7 @@ def _forward_loads(sources, buffers, rings, job):
 
 
 @gluon.jit
-def _forward_rows(buffers, rings, job, outs, lse, scale, half: gl.constexpr, HEADS: gl.constexpr):
+def _forward_rows(buffers, rings, job, outs, lse, mask, scale, half: gl.constexpr, HEADS: gl.constexpr):
     q, qs, k, ks, v = buffers
     q, qs = q.index(half), qs.index(half)
     q_ring, k_ring, v_ring = rings
@@ -137,17 +158,26 @@ def _forward_rows(buffers, rings, job, outs, lse, scale, half: gl.constexpr, HEA
     _await(k_ring, 0)
     logits = warpgroup_mma_wait(0, [_start_logits(q, qs, k.index(0), ks.index(0), WIDE)])
     _free(k_ring, 0)
-    logits = gl.where(keys[None, :] <= half * HALF + rows[:, None], logits, -float("inf"))
-    top = gl.max(logits, 1) * scale
+    token, count = first + start + half * HALF, length - start - half * HALF
+    if len(mask) > 0:
+        logits = _hide(logits, _load_bits(mask, token, start, WIDE, BLOCK), WIDE)
+        top = gl.maximum(gl.max(logits, 1) * scale, LOWEST)
+    else:
+        logits = gl.where(keys[None, :] <= half * HALF + rows[:, None], logits, -float("inf"))
+        top = gl.max(logits, 1) * scale
     weights = gl.exp2(logits * scale - top[:, None])
     total, p = gl.sum(weights, 1), _operand(weights, WIDE)
     acc = gl.zeros([HALF, DV], gl.float32, WIDE)
     for n in range(start // BLOCK):  # the next tile's logits and this tile's values run back to back
+        if len(mask) > 0:
+            bits = _load_bits(mask, token, start - (n + 1) * BLOCK, WIDE, BLOCK)
         slot = _await(k_ring, n + 1)
         next_logits = _start_logits(q, qs, k.index(slot), ks.index(slot), WIDE)
         next_acc = warpgroup_mma(p, v.index(_await(v_ring, n)), acc, is_async=True)
         logits = warpgroup_mma_wait(1, [next_logits])
         _free(k_ring, n + 1)
+        if len(mask) > 0:
+            logits = _hide(logits, bits, WIDE)
         new_top = gl.maximum(top, gl.max(logits, 1) * scale)
         weights = gl.exp2(logits * scale - new_top[:, None])
         shrink = gl.exp2(top - new_top)
@@ -157,24 +187,24 @@ def _forward_rows(buffers, rings, job, outs, lse, scale, half: gl.constexpr, HEA
         acc, p = acc * shrink[:, None], _operand(weights, WIDE)
     acc = warpgroup_mma(p, v.index(_await(v_ring, start // BLOCK)), acc) * (1 / total)[:, None]
 
-    token, count = first + start + half * HALF, length - start - half * HALF
     gl.store(lse + token + rows, (top + gl.log2(total)) / LOG2E, rows < count)
     for copy in gl.static_range(len(outs)):
         _store(outs[copy], acc, head, token, count, HEADS, DV)
 
 
-@gluon.jit(do_not_specialize=["tokens", "group"])
-def forward(Q, QS, KV, KS, out, wide_out, lse, jobs, tokens, scale, HEADS: gl.constexpr, group):
+@gluon.jit(do_not_specialize=["tokens", "words", "group"])
+def forward(Q, QS, KV, KS, out, wide_out, lse, jobs, tokens, scale, mask, words, HEADS: gl.constexpr, group):
     head, start, first, length, _, _, _, _ = read_job(jobs, group)
     job = (head, start, first, length)
     buffers = (_buffers(Q, 2), _buffers(QS, 2), _buffers(KV, 2), _buffers(KS, 2), _buffers(KV, 2))
     rings = (_ring(1), _ring(2), _ring(2))
     outs = (out,) if wide_out is None else (out, wide_out)
+    bits = () if mask is None else (mask, words)
     lse += head.to(gl.int64) * tokens
     gl.warp_specialize(
         [
-            (_forward_rows, (buffers, rings, job, outs, lse, scale * LOG2E, 0, HEADS)),
-            (_forward_rows, (buffers, rings, job, outs, lse, scale * LOG2E, 1, HEADS)),
+            (_forward_rows, (buffers, rings, job, outs, lse, bits, scale * LOG2E, 0, HEADS)),
+            (_forward_rows, (buffers, rings, job, outs, lse, bits, scale * LOG2E, 1, HEADS)),
             (_forward_loads, ((Q, QS, KV, KS), buffers, rings, job)),
         ],
         worker_num_warps=[4, 1],
@@ -206,7 +236,7 @@ def _backward_loads(sources, buffers, rings, job, first_lse, first_delta):
 
 @gluon.jit
 def _backward_rows(
-    buffers, rings, job, spill, d_kv, d_shared, scale, half: gl.constexpr, HEADS: gl.constexpr
+    buffers, rings, job, spill, mask, d_kv, d_shared, scale, half: gl.constexpr, HEADS: gl.constexpr
 ):
     """Accumulators take 224 of a thread's 240 registers, which leaves none for hoisted addresses or masks."""
     k, ks, v, q, qs, do, lse, delta = buffers
@@ -220,8 +250,12 @@ def _backward_rows(
         slot, at = _await(q_ring, n), start + n * HALF
         mine = half + (at >> 31)  # always `half`, but the compiler cannot tell, and so cannot hoist
         logits = _start_logits(k.index(mine), ks.index(mine), q.index(slot), qs.index(slot), NARROW)
+        if len(mask) > 0:
+            bits = _load_bits(mask, first + start + mine * HALF, at, NARROW, HALF)
         logits = warpgroup_mma_wait(0, [logits])
-        if n < 2:
+        if len(mask) > 0:
+            logits = _hide(logits, bits, NARROW)
+        elif n < 2:
             keys = gl.arange(0, HALF, gl.SliceLayout(1, NARROW))[:, None] + (half - n) * HALF
             queries = gl.arange(0, HALF, COLUMNS)[None, :]
             # keys <= queries. Only two bits of a column depend on the thread; the rest become constants.
@@ -249,10 +283,10 @@ def _backward_rows(
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["slots", "tiles", "first_head", "group"])
+@gluon.jit(do_not_specialize=["slots", "tiles", "first_head", "group", "words"])
 def backward_keys(
     Q, QS, KV, KS, DO, SPILL, STATS, d_kv, d_shared, jobs, slots, tiles, first_head, scale,
-    HEADS: gl.constexpr, group,
+    HEADS: gl.constexpr, group, mask, words,
 ):  # fmt: skip
     spill_head, start, first, length, _, _, first_slot, first_tile = read_job(jobs, group)
     head = first_head + spill_head
@@ -261,11 +295,12 @@ def backward_keys(
     buffers += (_buffers(Q, 3), _buffers(QS, 3), _buffers(DO, 3), _buffers(STATS, 3), _buffers(STATS, 3))
     rings = (_ring(1), _ring(3))
     spill = () if SPILL is None else (SPILL, _buffers(SPILL, 2), spill_head * tiles + first_tile)
+    bits = () if mask is None else (mask, words)
     sources, first_lse = (Q, QS, KV, KS, DO, STATS), (head * 2 * slots + first_slot) * BLOCK
     gl.warp_specialize(
         [
-            (_backward_rows, (buffers, rings, job, spill, d_kv, d_shared, scale, 0, HEADS)),
-            (_backward_rows, (buffers, rings, job, spill, d_kv, d_shared, scale, 1, HEADS)),
+            (_backward_rows, (buffers, rings, job, spill, bits, d_kv, d_shared, scale, 0, HEADS)),
+            (_backward_rows, (buffers, rings, job, spill, bits, d_kv, d_shared, scale, 1, HEADS)),
             (_backward_loads, (sources, buffers, rings, job, first_lse, first_lse + slots * BLOCK)),
         ],
         worker_num_warps=[4, 1],
