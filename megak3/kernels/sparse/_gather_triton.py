@@ -39,7 +39,7 @@ class Tiling(NamedTuple):
 HOPPER = {
     "products": Tiling(128, 64, 8, 3),
     "gradients": Tiling(128, 64, 8, 4),
-    "mix": Tiling(256, 64, 8, 4),
+    "mix": Tiling(256, 64, 8, 5),
 }
 FEW_HEADS, PORTABLE, FLOAT32 = Tiling(128, 64, 4, 3), Tiling(64, 32, 8, 3), Tiling(32, 16, 4, 1)
 GROUP = 64  # queries that go through their tiles together, and so meet the same keys in L2

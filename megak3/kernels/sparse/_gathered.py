@@ -73,7 +73,7 @@ def attend_paged(up: Tensor, latents: Paged, index_keys: Paged, top_k: int, *blo
     if latents.longest > top_k:
         scores, ids = weights.new_empty(queries, kernels.slots(keys)), everything.new_empty(queries, top_k)
         kernels.products(kernels.SCORES, index_queries, index_keys.pool, keys, scores, weights)
-        best(scores, counts, None, ids)
+        best(scores, counts, ids)
         begin = torch.arange(0, ids.numel(), top_k, device=q.device)
         keys = Keys(ids.flatten(), begin, counts.clamp_max(top_k), top_k)
     out = q.new_empty(queries, heads, up.shape[1] - key_widths(q, latents.pool, up)[0])

@@ -5,6 +5,7 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -23,8 +24,8 @@ class Tiling(NamedTuple):
     num_stages: int
 
 
-SCORES, FLOAT32_SCORES = Tiling(64, 128, 4, 2), Tiling(32, 32, 4, 1)
-SELECT_WARPS = 8
+SCORES, FLOAT32_SCORES = Tiling(64, 128, 4, 3), Tiling(32, 32, 4, 1)
+SELECT_STEP, SELECT_WARPS = 2048, 8
 
 
 def select(q: Tensor, weights: Tensor, keys: Tensor, queries: Selection, top_k: int, pairs: int) -> Tensor:
@@ -32,71 +33,59 @@ def select(q: Tensor, weights: Tensor, keys: Tensor, queries: Selection, top_k: 
     ids = q.new_empty(len(q), top_k, dtype=torch.int32)
     tiling = FLOAT32_SCORES if q.itemsize > 2 else SCORES
     for chunk in queries.chunks(pairs, tiling.ROWS):
-        rows, reach, size = chunk.within(queries), chunk.reach(), chunk.stop - chunk.first
-        scores = q.new_empty(size, cdiv(reach, 16) * 16, dtype=torch.float32)
-        grid = cdiv(reach + tiling.ROWS, tiling.COLUMNS), cdiv(size, tiling.ROWS)
-        _scores[grid](
-            *(q[rows], weights[rows].T.contiguous(), keys, origins, scores),
-            *(chunk.first, size, scores.shape[1], top_k, *q.shape[1:]),
-            **tiling._asdict(),
-        )
-        best(scores, counts[chunk.first : chunk.stop], origins[chunk.first : chunk.stop], ids[rows])
+        rows, tokens, size = chunk.within(queries), slice(chunk.first, chunk.stop), chunk.stop - chunk.first
+        across, down = cdiv(chunk.reach() + tiling.ROWS, tiling.COLUMNS), cdiv(size, tiling.ROWS)
+        scores, by_head = weights.new_empty(down * tiling.ROWS, across * tiling.COLUMNS), weights[rows].T
+        by_head = F.pad(by_head, (0, len(scores) - size)).contiguous()
+        sizes = chunk.first, size, top_k, *q.shape[1:]
+        _scores[across, down](q[rows], by_head, keys, origins, scores, *sizes, **tiling._asdict())
+        best(scores, counts[tokens], ids[rows], origins[tokens], tiling.ROWS)
     return ids
 
 
-def best(scores: Tensor, counts: Tensor, origins: Tensor | None, ids: Tensor) -> None:
-    """Fills `ids` from each row's first `counts` scores, which it overwrites."""
+def best(
+    scores: Tensor, counts: Tensor, ids: Tensor, origins: Tensor | None = None, together: int = 1
+) -> None:
+    """Fills `ids` from each row's `counts` scores, which it overwrites.
+
+    Rows come in groups of `together`, whose column 0 is the key at the first one's origin.
+    """
     places, block = torch.empty_like(scores, dtype=torch.int32), max(128, 2 * power_of_2(ids.shape[1]))
+    sizes = scores.shape[1] // 16, ids.shape[1], together, block, min(block, SELECT_STEP)
     warps = SELECT_WARPS * max(1, block // 4096) if block >= 2048 else 4
-    _best[len(ids),](
-        scores.view(torch.int32),
-        places,
-        counts,
-        origins,
-        ids,
-        scores.shape[1],
-        ids.shape[1],
-        block,
-        num_warps=warps,
-    )
+    _best[len(ids),](scores.view(torch.int32), places, counts, origins, ids, *sizes, num_warps=warps)
 
 
-@triton.jit(
-    do_not_specialize=["first", "queries", "stride", "top_k"], do_not_specialize_on_alignment=["weights"]
-)
+@triton.jit(do_not_specialize=["first", "queries", "top_k"])
 def _scores(
-    q, weights, keys, origins, scores, first, queries, stride, top_k,
+    q, weights, keys, origins, scores, first, queries, top_k,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """A score's column is its key's position in the document. Heads add in one order in every tile."""
-    corner = tl.program_id(1) * ROWS
-    rows, stop = (
-        tl.minimum(corner + tl.arange(0, ROWS), queries - 1),
-        first + tl.minimum(corner + ROWS, queries),
-    )
-    origin, at = (
-        tl.load(origins + first + rows),
-        tl.load(origins + first + corner) + tl.program_id(0) * COLUMNS,
-    )
-    if at >= stop or tl.max(first + rows - origin) < top_k:
+    """Heads add in one order in every tile, so a score does not depend on how the queries are divided."""
+    corner, stop = tl.program_id(1) * ROWS, first + tl.minimum((tl.program_id(1) + 1) * ROWS, queries)
+    rows, columns = corner + tl.arange(0, ROWS), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    real, origin = tl.minimum(rows, queries - 1), tl.load(origins + first + corner)
+    if origin + tl.program_id(0) * COLUMNS >= stop or stop - origin <= top_k:
         return
-    columns, channels = at + tl.arange(0, COLUMNS), tl.arange(0, WIDTH)[None, :]
-    k = tl.load(keys + tl.minimum(columns, stop - 1).to(tl.int64)[:, None] * WIDTH + channels)
-    q += rows.to(tl.int64)[:, None] * (HEADS * WIDTH) + channels
+    channels = tl.arange(0, WIDTH)[None, :]
+    k = tl.load(keys + tl.minimum(origin + columns, stop - 1).to(tl.int64)[:, None] * WIDTH + channels)
+    q += real.to(tl.int64)[:, None] * (HEADS * WIDTH) + channels
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for head in range(HEADS):
+        weight = tl.load(weights + head * tl.num_programs(1) * ROWS + rows)
         logits = tl.dot(tl.load(q + head * WIDTH), k.T, input_precision="ieee")
-        total += tl.maximum(logits, 0) * tl.load(weights + head * queries + rows)[:, None]
-    seen = (columns[None, :] >= origin[:, None]) & (columns[None, :] <= first + rows[:, None])
-    tl.store(scores + (rows.to(tl.int64) * stride - origin)[:, None] + columns[None, :], total, seen)
+        total += tl.maximum(logits, 0) * weight[:, None]
+    stride = tl.num_programs(0) * COLUMNS
+    tl.store(scores + corner.to(tl.int64) * stride + (tl.arange(0, ROWS)[:, None] * stride + columns), total)
 
 
 @triton.jit
-def _ranks(scores, at, count):
+def _ranks(scores, at, start, stop):
     """Floats' bits as integers in the same order, with both zeros equal and NaN above all."""
-    bits = tl.load(scores + at, at < (count + 15) // 16 * 16, other=0)
+    bits = tl.load(scores + at, at < (stop + 15) // 16 * 16, other=0)
     size = bits & MOST
-    return tl.where(at < count, tl.where(size > 0x7F800000, MOST, tl.where(bits < 0, -size, size)), LEAST)
+    ranks = tl.where(size > 0x7F800000, MOST, tl.where(bits < 0, -size, size))
+    return tl.where((at >= start) & (at < stop), ranks, LEAST)
 
 
 @triton.jit
@@ -121,39 +110,44 @@ def _kth(ranks, more, count, k):
 
 
 @indexing
-@triton.jit(
-    do_not_specialize=["stride", "top_k"], do_not_specialize_on_alignment=["counts", "origins", "ids"]
-)
-def _best(scores, places, counts, origins, ids, stride, top_k, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["pitch", "top_k"], do_not_specialize_on_alignment=["counts", "origins", "ids"])
+def _best(
+    scores, places, counts, origins, ids, pitch, top_k,
+    TOGETHER: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
     """Reads a row twice. The k-th best of its lanes' maxima is a bar that about 1.4 k scores reach."""
-    row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    count, origin = tl.load(counts + row).to(tl.int32), 0 if origins is None else tl.load(origins + row)
+    row, lanes, steps = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.arange(0, STEP)
+    count, origin, corner = tl.load(counts + row).to(tl.int32), 0, 0
+    if origins is not None:
+        origin, corner = tl.load(origins + row), tl.load(origins + row // TOGETHER * TOGETHER)
     ids += row * top_k
     if count <= top_k:
-        tl.store(ids + lanes, tl.where(lanes < count, origin + lanes, -1), lanes < top_k)
+        for first in range(0, top_k, STEP):
+            at = first + steps
+            tl.store(ids + at, tl.where(at < count, origin + at, -1), at < top_k)
         return
-    scores, places = scores + row * (stride // 16) * 16, places + row * (stride // 16) * 16
+    scores, places, start = scores + row * pitch * 16, places + row * pitch * 16, origin - corner
     maxima = tl.full([BLOCK], LEAST, tl.int32)
-    for first in range(0, count, BLOCK):
-        maxima = tl.maximum(maxima, _ranks(scores, first + lanes, count))
+    for first in range(start // BLOCK * BLOCK, start + count, BLOCK):
+        maxima = tl.maximum(maxima, _ranks(scores, first + lanes, start, start + count))
     bar, found = _kth(maxima, scores, 0, top_k), 0
-    for first in range(0, count, BLOCK):  # those move to the front of the row, in their order
-        ranks = _ranks(scores, first + lanes, count)
+    for first in range(start // STEP * STEP, start + count, STEP):  # those move to the front, in their order
+        ranks = _ranks(scores, first + steps, start, start + count)
         reached = (ranks >= bar).to(tl.int32)
-        to = found + tl.cumsum(reached, 0) - 1
-        tl.store(scores + to, ranks, reached != 0)
-        tl.store(places + to, first + lanes, reached != 0)
+        to = tl.where(ranks >= bar, found + tl.cumsum(reached, 0) - 1, -1)
+        tl.store(scores + to, ranks, to >= 0)
+        tl.store(places + to, corner + first + steps, to >= 0)
         found += tl.sum(reached)
     tl.debug_barrier()
 
-    ranks = tl.load(scores + lanes, lanes < found, other=LEAST)
-    bar = _kth(ranks, scores, found, top_k)
-    ties = top_k - tl.where(bar == MOST, 0, _at_least(ranks, scores, found, bar + 1))
-    for first in range(0, found, BLOCK):
-        at = first + lanes
+    candidates = tl.load(scores + lanes, lanes < found, other=LEAST)
+    bar = _kth(candidates, scores, found, top_k)
+    ties = top_k - tl.where(bar == MOST, 0, _at_least(candidates, scores, found, bar + 1))
+    for first in range(0, found, STEP):
+        at = first + steps
         ranks = tl.load(scores + at, at < found, other=LEAST)
         tied = (ranks == bar).to(tl.int32)
         kept = ((ranks > bar) | ((ranks == bar) & (tl.cumsum(tied, 0) <= ties))).to(tl.int32)
-        tl.store(ids + tl.cumsum(kept, 0) - 1, origin + tl.load(places + at, at < found), kept != 0)
+        tl.store(ids + tl.cumsum(kept, 0) - 1, tl.load(places + at, at < found), kept != 0)
         ids += tl.sum(kept)
         ties -= tl.sum(tied)
