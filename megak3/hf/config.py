@@ -10,7 +10,7 @@ from megak3.errors import ConfigError
 from megak3.hf.kimi_linear import with_released_keys
 from megak3.kernels.activation import Activation
 from megak3.kernels.mxfp4 import BLOCK
-from megak3.layers.config import KDAConfig, MLAConfig, MoEConfig, VisionConfig
+from megak3.layers.config import IndexerConfig, KDAConfig, MLAConfig, MoEConfig, VisionConfig
 from megak3.model.config import K3Config
 
 REQUIRED: Any = object()
@@ -47,6 +47,12 @@ _FIELDS: dict[str, dict[str, tuple[str, Any, Any]]] = {
         "value_dim": ("v_head_dim", int, REQUIRED),
         "output_gate": ("mla_use_output_gate", bool, False),
     },
+    "indexer": {
+        "top_k": ("index_topk", int, REQUIRED),
+        "num_heads": ("index_num_heads", int, REQUIRED),
+        "head_dim": ("index_head_dim", int, REQUIRED),
+        "skip_top_k_offset": ("index_skip_topk_offset", int | None, None),
+    },
     "moe": {
         "num_experts": ("num_experts", int, REQUIRED),
         "top_k": ("num_experts_per_token", int, REQUIRED),
@@ -81,6 +87,12 @@ _FIXED = {
     "tie_word_embeddings": False,
     "topk_group": 1,
     "topk_method": "noaux_tc",
+}
+_FIXED_INDEXER = {
+    "index_k_norm_type": "layernorm",
+    "index_rope_dim": 0,
+    "index_topk_freq": 1,
+    "indexer_use_fp8": False,
 }
 _FIXED_VISION = {
     "activation_func": "gelu_pytorch_tanh",
@@ -142,10 +154,12 @@ QUANTIZATION: dict[str, Any] = {
 
 def config_from_hf(raw: dict[str, Any]) -> K3Config:
     """Either layout. What `K3Config` cannot represent is refused by its key."""
-    if raw.get("model_type") != "kimi_k3":
+    if raw.get("model_type") not in ("kimi_k3", "kimi_k31"):
         return _text_from_hf(with_released_keys(raw))
     _require(raw, "tie_word_embeddings", False)
     text = _text_from_hf(_get(raw, "text_config", dict, REQUIRED))
+    if raw["model_type"] == "kimi_k31" and not text.indexer:
+        raise ConfigError('model_type is "kimi_k31", but text_config has no dsa_config; restore it')
     if not (vision := _get(raw, "vision_config", dict | None, None)):
         return text
     fields = {field: _get(vision, *rule) for field, rule in _FIELDS["vision"].items()}
@@ -203,9 +217,32 @@ def _text_from_hf(raw: dict[str, Any]) -> K3Config:
         raise ConfigError(
             f"full_attn_layers and kda_layers must split layers 1 to num_hidden_layers={config.num_layers}"
         )
-    if sorted(mla) == _layer_lists(config)["full_attn_layers"]:
-        return config
-    return replace(config, mla_layers=tuple(sorted(n - 1 for n in mla)))
+    if sorted(mla) != _layer_lists(config)["full_attn_layers"]:
+        config = replace(config, mla_layers=tuple(sorted(n - 1 for n in mla)))
+    sparse = _get(raw, "dsa_config", dict | None, None)
+    return config if sparse is None else replace(config, indexer=_indexer_from_hf(sparse, config))
+
+
+def _indexer_from_hf(raw: dict[str, Any], dense: K3Config) -> IndexerConfig:
+    fixed = _FIXED_INDEXER | {"index_norm_eps": dense.norm_eps}  # llama.cpp reads that one
+    for key, value in fixed.items():
+        _require(raw, key, value)
+    if unknown := raw.keys() - {"dsa_layers", *fixed, *(key for key, *_ in _FIELDS["indexer"].values())}:
+        raise ConfigError(
+            f"dsa_config has {', '.join(sorted(unknown))}, which megak3 does not know; "
+            "remove what has no effect on the model"
+        )
+    fields = {field: _get(raw, *rule) for field, rule in _FIELDS["indexer"].items()}
+    if fields["top_k"] < 1:
+        raise ConfigError(f"index_topk={fields['top_k']} must be at least 1")
+    numbers, mla = _get(raw, "dsa_layers", list, REQUIRED), _layer_lists(dense)["full_attn_layers"]
+    own, mtp = [n for n in mla if n in numbers], dense.mtp and dense.num_layers + 1 in numbers
+    if not own or len(numbers) != len(own) + mtp or any(type(n) is not int for n in numbers):
+        raise ConfigError(
+            f"dsa_layers is {json.dumps(numbers)}; it must name some of full_attn_layers, {mla}, once each"
+            + f", and may add the MTP layer, {dense.num_layers + 1}" * dense.mtp
+        )
+    return IndexerConfig(layers=None if own == mla else tuple(n - 1 for n in own), mtp=mtp, **fields)
 
 
 def stop_ids(raw: dict[str, Any]) -> list[int]:
@@ -224,6 +261,7 @@ def in_hf_terms(message: str) -> str:
         for section, fields in _FIELDS.items()
         for field, rule in fields.items()
     }
+    keys["model.indexer"] = "dsa_config"
     keys["model.mtp"] = "num_nextn_predict_layers"
     keys["model.vision.placeholder_id"] = "media_placeholder_token_id"
     keys["model.vision.position_grid"] = f"({', '.join(_POSITION_GRID)})"
@@ -250,6 +288,10 @@ def config_to_hf(config: K3Config) -> dict[str, Any]:
         "use_cache": True,
         "use_grouped_topk": True,
     }
+    if config.indexer:
+        numbers = [n + 1 for n in range(config.num_layers + config.mtp) if config.is_sparse(n)]
+        sizes = {key: value for key, value in write("indexer").items() if value is not None}
+        derived["dsa_config"] = {"dsa_layers": numbers} | sizes | _FIXED_INDEXER
     return _FIXED | write("") | write("mla") | write("moe") | write("activation") | derived
 
 
@@ -276,9 +318,10 @@ def multimodal_config(text: dict[str, Any], vision: VisionConfig) -> dict[str, A
 def nested_config(text: dict[str, Any]) -> dict[str, Any]:
     """The release's outer config, with no tower."""
     repeated = ("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "tie_word_embeddings")
+    version = "31" if "dsa_config" in text else "3"
     return {key: text[key] for key in repeated} | {
-        "architectures": ["KimiK3ForConditionalGeneration"],
-        "model_type": "kimi_k3",
+        "architectures": [f"KimiK{version}ForConditionalGeneration"],
+        "model_type": f"kimi_k{version}",
         "text_config": text | {"architectures": ["KimiLinearForCausalLM"]},
     }
 

@@ -15,7 +15,7 @@ def is_kimi_linear(config: K3Config) -> bool:
     kda, moe = config.kda, config.moe
     additions = config.attn_res_block, moe.latent_size, kda.full_rank_gate, kda.gate_lower_bound
     others = config.mla.output_gate, config.vision, not moe.num_shared, not config.mla.shared_key_dim
-    return config.activation == Activation(None, None) and not any((*additions, *others))
+    return config.activation == Activation(None, None) and not any((*additions, *others, config.indexer))
 
 
 def native_keys(config: K3Config) -> dict[str, Any]:

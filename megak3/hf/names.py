@@ -26,6 +26,12 @@ def is_routed_expert(name: str) -> bool:
     return bool(_EXPERT.search(name))
 
 
+def indexer_layer(name: str) -> int | None:
+    """The layer, if this tensor belongs to an indexer."""
+    found = re.match(r"model\.layers\.(\d+)\.self_attn\.indexer\.", name)
+    return int(found[1]) if found else None
+
+
 def is_a_log(name: str) -> bool:
     return name.endswith(".A_log")
 

@@ -110,7 +110,8 @@ class Weights(ABC):
         if self.config.mtp:
             layer = f"model.layers.{self.config.num_layers}."
             self.tensors = {name: spec for name, spec in self.tensors.items() if not name.startswith(layer)}
-            self.config = replace(self.config, mtp=False, draft=False, mtp_normed=False)
+            indexer = replace(self.config.indexer, mtp=False)
+            self.config = replace(self.config, mtp=False, draft=False, mtp_normed=False, indexer=indexer)
             self.label = self.label and within(self.label, self.config)
 
     @abstractmethod
@@ -287,6 +288,8 @@ class HFWeights(Weights):
             if names.is_a_log(name):
                 values = self._per_head(name, values)
             self._add(name, values, values.shape, values.dtype)
+        if not self.label:
+            self._check_indexers()
 
     def read_into(self, pieces: Iterable[Piece]) -> None:
         for piece in pieces:
@@ -329,6 +332,19 @@ class HFWeights(Weights):
             )
         self._add(name, packed, (packed.shape[0], 2 * packed.shape[1]), torch.bfloat16)
         self._scales[names.logical_name(name)] = scales
+
+    def _check_indexers(self) -> None:
+        """Now, since a recipe may add indexers: stored ones must not pass for its own, nor the reverse."""
+        config = self.config
+        named = [n + 1 for n in range(config.num_layers + config.mtp) if config.is_sparse(n)]
+        stored = sorted({n + 1 for name in self.tensors if (n := names.indexer_layer(name)) is not None})
+        if stored != named:
+            said = f"dsa_config.dsa_layers is {named}" if named else "it has no dsa_config"
+            raise CheckpointError(
+                f"{self.path} has self_attn.indexer tensors in "
+                f"{f'layers {stored}, counted from 1' if stored else 'no layer'}, but in config.json {said}; "
+                "use the config.json that came with these weights"
+            )
 
     def _per_head(self, name: str, values: Stored) -> Stored:
         """`A_log` without its zero padding, or the older Kimi Linear's extra dimensions."""
