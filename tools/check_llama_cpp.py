@@ -3,7 +3,7 @@
 python tools/check_llama_cpp.py LLAMA_CPP [SOURCE ...]
 
 LLAMA_CPP is a checkout, after `cmake -B build && cmake --build build --target llama`. Needs a C compiler and
-transformers. With no SOURCE, it takes three tiny models with random weights.
+transformers. With no SOURCE, it takes five tiny models with random weights.
 """
 
 import argparse
@@ -23,6 +23,7 @@ from megak3.data import load_tokenizer
 from megak3.hf import export_hf, open_weights
 from megak3.hf.adapter import is_packed
 from megak3.kernels.activation import Activation
+from megak3.layers import IndexerConfig
 from megak3.model import K3_TINY
 
 TOOLS = Path(__file__).parent
@@ -47,13 +48,16 @@ def tiny_models(folder: Path) -> Iterator[Path]:
         mla=replace(k3.mla, q_rank=None, output_gate=False),
         moe=replace(k3.moe, latent_size=None, latent_norm=False, num_shared=1, scale=2.446),
     )
-    for name, config in (("k3", k3), ("kimi-linear", linear)):
+    # With few heads, many scores are exactly 0, and llama.cpp breaks ties in no fixed order.
+    sparse = replace(k3, indexer=IndexerConfig(top_k=24, num_heads=32, head_dim=32))
+    for name, config in (("k3", k3), ("kimi-linear", linear), ("k3.1", sparse)):
         data, optimizer = megak3.DataConfig(seq_len=64, global_batch=2), megak3.OptimizerConfig(lr=0.03)
         recipe = megak3.Recipe(config, data, optimizer, steps=3, dtype="float32", device="cpu")
         megak3.train(replace(recipe, eval=megak3.EvalConfig(every=0)), folder / name)
         yield folder / name
-    export_hf(folder / "k3", folder / "k3-mxfp4", mxfp4=True)
-    yield folder / "k3-mxfp4"
+    for name in ("k3", "k3.1"):
+        export_hf(folder / name, folder / f"{name}-mxfp4", mxfp4=True)
+        yield folder / f"{name}-mxfp4"
 
 
 def compare(source: Path, checkout: Path, program: Path, folder: Path) -> bool:

@@ -1,7 +1,8 @@
-"""Kimi K3 and models of its shape, in plain PyTorch for transformers. Apache-2.0.
+"""Kimi K3, K3.1 and models of their shape, in plain PyTorch for transformers. Apache-2.0.
 
 `megak3 export` copies this file next to the weights; megak3 itself never imports it. Modules have the
 released names, and every projection is an `nn.Linear`, so PEFT can adapt it. The MTP layer is not run.
+Sparse attention is dense arithmetic under a mask, and its indexer is never trained or adapted.
 """
 
 # mypy: ignore-errors
@@ -17,6 +18,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
 CHUNK = 16  # tokens that KDA takes at a time
+QUERIES = 64  # tokens that the indexer selects for at a time
 LATENT_EPS = 1e-6  # the released code fixes it for MLA's two inner norms
 
 
@@ -40,8 +42,15 @@ class K3Config(PretrainedConfig):
         super().__init__(**keys)
 
 
+class K31Config(K3Config):
+    model_type = "kimi_k31"
+
+    def __init__(self, text_config: dict | None = None, **keys: Any) -> None:
+        super().__init__(text_config, **keys)  # transformers 5 gives a subclass without one its own
+
+
 class K3Cache:
-    """KDA's states and convolution inputs, and MLA's keys and values, each with the batch first."""
+    """KDA's states and convolution inputs, MLA's keys and values, and the indexers' keys, batch first."""
 
     is_compileable = False
 
@@ -184,8 +193,41 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, sta
     return out, total[:, :, -1, :, None].exp() * state + faded[:, :, -1].mT @ writes
 
 
-class MLA(nn.Module):
+def sparse_layers(config: K3TextConfig) -> list[int]:
+    """Counted from 1."""
+    return config.dsa_config["dsa_layers"] if getattr(config, "dsa_config", None) else []
+
+
+class Indexer(nn.Module):
     def __init__(self, config: K3TextConfig) -> None:
+        super().__init__()
+        own, hidden = config.dsa_config, config.hidden_size
+        self.top_k, self.heads, dim = own["index_topk"], own["index_num_heads"], own["index_head_dim"]
+        self.wq_b, self.wk = Weight(self.heads * dim, config.q_lora_rank), Weight(dim, hidden)
+        self.weights_proj, self.k_norm = Weight(self.heads, hidden), nn.LayerNorm(dim, config.rms_norm_eps)
+
+    @torch.no_grad()
+    def forward(self, x: Tensor, query_latent: Tensor, visible: Tensor, cache: K3Cache) -> Tensor:
+        """The best of the `visible` keys, [batch, queries, keys]. Of equal scores, the earlier key wins."""
+        norm, q = self.k_norm, wide(F.linear(query_latent, self.wq_b.weight))
+        with torch.autocast(x.device.type, enabled=False):
+            k, weights = (F.linear(wide(x), wide(m.weight)) for m in (self.wk, self.weights_proj))
+            k = F.layer_norm(k, k.shape[2:], wide(norm.weight), wide(norm.bias), norm.eps)
+            k = wide(cache.append((self, "k"), k.to(x.dtype)))
+            if k.shape[1] <= self.top_k:
+                return visible
+            inputs = q.unflatten(2, (self.heads, -1)), weights * q.shape[2] ** -0.5, visible
+            kept = []
+            for q, weights, seen in zip(*(u.split(QUERIES, dim=1) for u in inputs), strict=True):
+                scores = (torch.einsum("bthd,bsd->bths", q, k).relu() * weights[..., None]).sum(2)
+                scores = (scores + 0.0).where(seen, -torch.inf)  # a radix sort would put -0.0 below 0.0
+                best = scores.argsort(dim=2, descending=True, stable=True)[..., : self.top_k]
+                kept.append(torch.zeros_like(seen).scatter_(2, best, True) & seen)
+        return torch.cat(kept, dim=1)
+
+
+class MLA(nn.Module):
+    def __init__(self, config: K3TextConfig, sparse: bool = False) -> None:
         super().__init__()
         self.config, hidden, heads = config, config.hidden_size, config.num_attention_heads
         queries = heads * (config.qk_nope_head_dim + config.qk_rope_head_dim)
@@ -200,10 +242,12 @@ class MLA(nn.Module):
         if config.mla_use_output_gate:
             self.g_proj = linear(hidden, heads * config.v_head_dim)
         self.o_proj = linear(heads * config.v_head_dim, hidden)
+        self.indexer = Indexer(config) if sparse else None
 
     def forward(self, x: Tensor, mask: Tensor, cache: K3Cache) -> Tensor:
         config, heads = self.config, self.config.num_attention_heads
-        q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if config.q_lora_rank else self.q_proj(x)
+        query_latent = self.q_a_layernorm(self.q_a_proj(x)) if config.q_lora_rank else None
+        q = self.q_b_proj(query_latent) if config.q_lora_rank else self.q_proj(x)
         latent, shared = self.kv_a_proj_with_mqa(x).split([config.kv_lora_rank, config.qk_rope_head_dim], 2)
         kv = self.kv_b_proj(self.kv_a_layernorm(latent)).unflatten(2, (heads, -1))
         k, v = kv.split([config.qk_nope_head_dim, config.v_head_dim], dim=3)
@@ -212,6 +256,8 @@ class MLA(nn.Module):
         places = torch.arange(k.shape[1], device=x.device)
         own = places[-x.shape[1] :, None]
         visible = ((places < own) & mask[:, None, None]) | (places == own)
+        if self.indexer:
+            visible = self.indexer(x, query_latent, visible[:, 0], cache)[:, None]
         out = F.scaled_dot_product_attention(*(u.transpose(1, 2) for u in (q, k, v)), attn_mask=visible)
         out = out.transpose(1, 2).flatten(2)
         return self.o_proj(out * self.g_proj(x).sigmoid() if config.mla_use_output_gate else out)
@@ -291,7 +337,10 @@ class K3Layer(GradientCheckpointingLayer):
     def __init__(self, config: K3TextConfig, index: int) -> None:
         super().__init__()
         self.opens = bool(config.attn_res_block_size) and index % config.attn_res_block_size == 0
-        self.self_attn = (MLA if index + 1 in config.linear_attn_config["full_attn_layers"] else KDA)(config)
+        if index + 1 in config.linear_attn_config["full_attn_layers"]:
+            self.self_attn = MLA(config, index + 1 in sparse_layers(config))
+        else:
+            self.self_attn = KDA(config)
         self.sparse = index >= config.first_k_dense_replace and index % config.moe_layer_freq == 0
         if self.sparse:
             self.block_sparse_moe = MoE(config)
@@ -332,9 +381,12 @@ class K3PreTrainedModel(PreTrainedModel):
         """MXFP4 experts become ordinary ones, which is exact."""
         loaded = super().from_pretrained(*args, **options)
         model = loaded[0] if isinstance(loaded, tuple) else loaded
-        model.config.get_text_config().num_nextn_predict_layers = 0  # `save_pretrained` will not write it
-        vars(model.config.get_text_config()).pop("megak3_draft", None)
-        if vars(model.config.get_text_config()).pop("packed_experts", False):
+        text = model.config.get_text_config()
+        text.num_nextn_predict_layers = 0  # `save_pretrained` will not write it
+        vars(text).pop("megak3_draft", None)
+        if layers := sparse_layers(text):
+            text.dsa_config["dsa_layers"] = [n for n in layers if n <= text.num_hidden_layers]
+        if vars(text).pop("packed_experts", False):
             dtype = model.get_input_embeddings().weight.dtype
             for expert in [module for module in model.modules() if isinstance(module, Expert)]:
                 expert.w1, expert.w2, expert.w3 = (w.unpacked(dtype) for w in expert.children())
@@ -527,6 +579,10 @@ class K3ForConditionalGeneration(K3PreTrainedModel, GenerationMixin):
         if cache := cache_in(out):
             cache.seen = seen + given  # as the caller counts
         return out
+
+
+class K31ForConditionalGeneration(K3ForConditionalGeneration):
+    config_class = K31Config
 
 
 class K3PrefixedForCausalLM(K3ForConditionalGeneration):

@@ -63,7 +63,9 @@ def export_adapter(
     if not mtp:
         weights.drop_mtp()
     origin = weights.base.origin
-    prefix = origin.prefix if origin else names.TEXT_PREFIX * bool(weights.config.vision)
+    prefix = (
+        origin.prefix if origin else names.TEXT_PREFIX * bool(weights.config.vision or weights.config.indexer)
+    )
     pairs = {names.stored_name(name, prefix): weights.pair(name) for name in weights.tensors}
     parts = {
         _PREFIX + factor_name(name, which): part
@@ -169,6 +171,11 @@ class _Factors(Weights):
 
     def ranks(self, base: Weights) -> dict[Target, set[int]]:
         """After making sure that every tensor is one of a pair that fits a matrix of `base`."""
+        if indexers := [name for name in self.tensors if names.indexer_layer(name) is not None]:
+            raise CheckpointError(
+                f"{self.path} adapts the indexer, which takes no adapter in megak3: {some(indexers)}. "
+                "Merge it with PEFT's merge_and_unload()"
+            )
         ranks: dict[Target, set[int]] = {}
         unused = dict(self.tensors)
         for name in dict.fromkeys(re.sub(r"\.lora_[AB]\.weight$", ".weight", x) for x in self.tensors):

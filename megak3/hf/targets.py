@@ -1,6 +1,6 @@
 """What each program wants of an exported directory, besides the weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -51,6 +51,7 @@ TARGETS: dict[TargetName, Target] = {
     "transformers": Target(("KimiLinearForCausalLM",), pads_a_log=False, code=True),
     "llama.cpp": Target(("KimiLinearForCausalLM",), prefix=names.TEXT_PREFIX, pads_a_log=False),
 }
+_NEMO_CLASSES = TARGETS["nemo"].architectures
 
 
 def dress(
@@ -59,22 +60,26 @@ def dress(
     """The tensors' form, config.json, and the other files."""
     config, target, files = weights.config, TARGETS[name], side_files(weights.files_dir)
     native = is_kimi_linear(config) and not mxfp4 and name != "nemo"
-    nested = bool(config.vision) or (name == "llama.cpp" and not native) or (name == "vllm" and config.mtp)
-    theirs = parsed(files, SOURCE_CODE)
-    if name == "transformers" or theirs.get("model_type") != ("kimi_k3" if nested else "kimi_linear"):
-        theirs = {}
+    nested = _is_nested(weights, name, native)
+    theirs = _their_code(parsed(files, SOURCE_CODE), config, name, nested)
     files.pop(SOURCE_CODE, None)
     files = with_tokenizer_json(files, weights.tokenizer_dir)
     form = _form(weights, name, native, nested, bool(theirs))
     if name == "llama.cpp":
         _check_for_llama_cpp(config, mxfp4)
+    if name == "nemo" and config.indexer:
+        raise ConfigError(
+            "NeMo Automodel 0.7.0 has no sparse attention, and would pass over model.indexer. For a later "
+            "version that reads K3.1 Pro, --target vllm writes that release's layout"
+        )
     _warn_of_mtp(config)
 
     files, stops = _with_stop_ids(weights, files)
     files = with_chat_template(files, weights.tokenizer_dir)
     text = config_to_hf(config)
     text |= {"eos_token_id": stops, "dtype": str(dtype).removeprefix("torch.")}
-    text["architectures"] = target.architectures
+    # NeMo's K3 class would pass over the indexer.
+    text["architectures"] = [x for x in target.architectures if not config.indexer or x not in _NEMO_CLASSES]
     if native:
         text |= native_keys(config)
     if native or name == "llama.cpp":  # these divide a lone expert's weight by itself, and K3 does not
@@ -93,8 +98,30 @@ def dress(
 
     raw = multimodal_config(text, config.vision) if config.vision else nested_config(text) if nested else text
     if theirs or ours:
-        raw["auto_map"] = theirs.get("auto_map") or _our_classes(nested, form)
+        raw["auto_map"] = theirs.get("auto_map") or _our_classes(config, nested, form)
     return form, raw, files
+
+
+def _is_nested(weights: Weights, name: TargetName, native: bool) -> bool:
+    """Whether the export has the release's layout, with a `text_config`."""
+    config = weights.config
+    if config.vision:
+        return True
+    if config.indexer:
+        # Only that layout has a model type which programs without sparse attention refuse. Weights that came
+        # in the other keep it, unless transformers would take them for Kimi Linear; SiTU stops it.
+        came_flat = weights.origin and not weights.origin.prefix
+        return not (came_flat and TARGETS[name].code and config.activation.gate_cap)
+    return (name == "llama.cpp" and not native) or (name == "vllm" and config.mtp)
+
+
+def _their_code(source: dict[str, Any], config: K3Config, name: TargetName, nested: bool) -> dict[str, Any]:
+    """What the source's config.json said of its code, if that code suits this export."""
+    model_type = ("kimi_k31" if config.indexer else "kimi_k3") if nested else "kimi_linear"
+    if name == "transformers" or source.get("model_type") != model_type:
+        return {}
+    has_model = any(auto.startswith("AutoModel") for auto in source["auto_map"])  # K3.1's release has none
+    return {} if config.indexer and TARGETS[name].code and not has_model else source
 
 
 def _form(weights: Weights, name: TargetName, native: bool, nested: bool, their_code: bool) -> Convention:
@@ -102,7 +129,8 @@ def _form(weights: Weights, name: TargetName, native: bool, nested: bool, their_
     if native:
         return Convention("", (1, 1, heads, 1))
     if weights.origin and name == "any":
-        return weights.origin
+        renamed = nested and weights.config.indexer
+        return replace(weights.origin, prefix=names.TEXT_PREFIX) if renamed else weights.origin
     padded = target.pads_a_log and not (their_code and target.code)  # Moonshot's code refuses padding
     a_log = (names.padded_heads(heads) if padded else heads,)
     return Convention(names.TEXT_PREFIX if nested else target.prefix, a_log)
@@ -124,15 +152,18 @@ def _with_stop_ids(weights: Weights, files: Files) -> tuple[Files, int | list[in
     return files, one_or_all(own if as_it_came else stops)
 
 
-def _our_classes(nested: bool, form: Convention) -> dict[str, str]:
-    model = "K3ForConditionalGeneration" if nested else f"K3{'Prefixed' if form.prefix else ''}ForCausalLM"
-    classes = {"AutoConfig": "K3Config" if nested else "K3TextConfig", "AutoModelForCausalLM": model}
+def _our_classes(config: K3Config, nested: bool, form: Convention) -> dict[str, str]:
+    outer, flat = "K31" if config.indexer else "K3", "K3Prefixed" if form.prefix else "K3"
+    model = f"{outer}ForConditionalGeneration" if nested else f"{flat}ForCausalLM"
+    classes = {"AutoConfig": f"{outer}Config" if nested else "K3TextConfig", "AutoModelForCausalLM": model}
     classes["AutoModel"] = model if form.prefix else "K3Model"
     return {auto: f"{OUR_CODE.removesuffix('.py')}.{name}" for auto, name in classes.items()}
 
 
 def _warn_of_mtp(config: K3Config) -> None:
-    if config.mtp and config.mtp_normed:
+    if config.mtp and config.indexer:
+        warn("vLLM 0.36 looks for an MTP layer only in dense models, so it will not draft with this one")
+    elif config.mtp and config.mtp_normed:
         warn(
             "This MTP layer reads normed states (model.mtp_normed), so vLLM will draft worse with it. "
             "For vLLM, export without --mtp, and train a new layer on that export; see docs/exports.md"
@@ -152,6 +183,8 @@ def _check_for_llama_cpp(config: K3Config, mxfp4: bool) -> None:
         "model.moe_every=1": config.moe_every == 1,
         "model.moe.num_shared of 1 or more": config.moe.num_shared,
         "no MTP layer (leave out --mtp)": not config.mtp,
+        "an indexer in every MLA layer (model.indexer.layers=None)": not config.indexer
+        or all(config.is_sparse(n) == config.is_mla(n) for n in range(config.num_layers)),
     }
     if is_kimi_linear(config):
         needs |= {
