@@ -48,7 +48,7 @@ def tiny_models(folder: Path) -> Iterator[Path]:
         mla=replace(k3.mla, q_rank=None, output_gate=False),
         moe=replace(k3.moe, latent_size=None, latent_norm=False, num_shared=1, scale=2.446),
     )
-    # With few heads, many scores are exactly 0, and llama.cpp breaks ties in no fixed order.
+    # With few heads, many scores are exactly 0, and llama.cpp breaks such ties another way.
     sparse = replace(k3, indexer=IndexerConfig(top_k=24, num_heads=32, head_dim=32))
     for name, config in (("k3", k3), ("kimi-linear", linear), ("k3.1", sparse)):
         data, optimizer = megak3.DataConfig(seq_len=64, global_batch=2), megak3.OptimizerConfig(lr=0.03)
