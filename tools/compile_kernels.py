@@ -37,6 +37,7 @@ from megak3.kernels import (
     qat,
     quantize,
     routes,
+    sparse,
     update,
 )
 from megak3.kernels._triton import mapped
@@ -81,7 +82,23 @@ def with_gradients() -> Iterator[Tensor]:
     heads = [new(64, 2, 128) for _ in range(4)]
     yield kda(*heads, new(64, 2), wide(2), wide(256), Packing([64]), relay=alone)[0]
     yield full_attention(*(new(64, 12, 128) for _ in range(3)), Packing([64]), Packing([64]))
+    yield from sparse_attention()
     yield sum(logit_statistics(new(16, 512), new(1024, 512), whole(16).long()))
+
+
+def sparse_attention() -> Iterator[Tensor]:
+    """The first queries are masked, and the last are gathered."""
+    row, up = Packing([40, 4200], "cpu"), new(96, 256, 512)
+    for first, top_k in (8, 12), (4232, 2048):
+        index = sparse.Index(new(8, 32, 128), wide(8, 32), new(row.tokens, 128))
+        selection = sparse.select_keys(index, row, first, top_k)
+        selection.ids.zero_()
+        inputs = new(8, 96, 192), new(row.tokens, 576), up
+        out, lse = sparse.sparse_attention(*inputs, selection)
+        yield from (out, sparse.indexer_loss(index, *inputs, lse, selection))
+    with torch.no_grad():
+        pools = [Paged(new(2, 64, n), whole(1, 64).long(), whole(1).long(), 4096) for n in (576, 128)]
+        sparse.paged_sparse_attention(inputs[0], up, index[:2], pools, [whole(8).long()] * 2, 2048)
 
 
 def storage() -> None:
@@ -190,6 +207,7 @@ def compile_for(architecture: int) -> list[str]:
     backend._real_chip = lambda _: backend.Chip(f"sm{architecture}", 108, room)
     # cuBLAS's mixed products do not exist on the CPU.
     torch.mm = lambda a, b, out_dtype=None, out=None: (a @ b).to(out_dtype)
+    torch.bmm = lambda a, b, out_dtype=None, out=None: out if out_dtype is None else (a @ b).to(out_dtype)
     torch.addmm = lambda buffer, *_, **__: buffer
     logging.disable(logging.WARNING)
     for out in with_gradients():

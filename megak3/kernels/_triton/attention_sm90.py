@@ -255,7 +255,7 @@ def _backward_rows(
         logits = warpgroup_mma_wait(0, [logits])
         if len(mask) > 0:
             logits = _hide(logits, bits, NARROW)
-        elif n < 2:
+        if n < 2:  # under a mask too, since rows past the document have the next one's bits
             keys = gl.arange(0, HALF, gl.SliceLayout(1, NARROW))[:, None] + (half - n) * HALF
             queries = gl.arange(0, HALF, COLUMNS)[None, :]
             # keys <= queries. Only two bits of a column depend on the thread; the rest become constants.

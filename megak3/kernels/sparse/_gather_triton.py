@@ -42,7 +42,6 @@ HOPPER = {
     "mix": Tiling(256, 64, 8, 5),
 }
 FEW_HEADS, PORTABLE, FLOAT32 = Tiling(128, 64, 4, 3), Tiling(64, 32, 8, 3), Tiling(32, 16, 4, 1)
-GROUP = 64  # queries that go through their tiles together, and so meet the same keys in L2
 SUM_ROWS, SUM_WARPS = 8, 2
 
 
@@ -65,8 +64,8 @@ def products(
     heads = a.shape[1] // (2 if mode == GRADIENTS else 1)
     tiles = tiling("gradients" if mode == GRADIENTS else "products", a, heads)
     count = slots(keys) // tiles.TILE
-    _products[cdiv(len(a), GROUP) * GROUP * count if len(a) > GROUP else len(a) * count,](
-        *(a, out, given, *_source(source, keys), scale * LOG2E.value, len(a), count, min(GROUP, len(a))),
+    _products[len(a) * count,](
+        *(a, out, given, *_source(source, keys), scale * LOG2E.value, count),
         *(mode, heads, max(16, power_of_2(heads))),
         **tiles._asdict(),
     )
@@ -145,17 +144,14 @@ def _rows(source, ids, table, at, count, PAGE_STRIDE: tl.constexpr, PAGE: tl.con
     return source + offsets[:, None]
 
 
-@triton.jit(
-    do_not_specialize=["table_stride", "queries", "tiles", "group"], do_not_specialize_on_alignment=_ANYWHERE
-)
+@triton.jit(do_not_specialize=["table_stride", "tiles"], do_not_specialize_on_alignment=_ANYWHERE)
 def _products(
     a, out, given, source, ids, begin, counts, table, lines, table_stride,
-    PAGE_STRIDE: tl.constexpr, PAGE: tl.constexpr, WIDTH: tl.constexpr, scale, queries, tiles, group,
+    PAGE_STRIDE: tl.constexpr, PAGE: tl.constexpr, WIDTH: tl.constexpr, scale, tiles,
     MODE: tl.constexpr, HEADS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    query = (tl.program_id(0) // (group * tiles) * group + tl.program_id(0) % group).to(tl.int64)
-    tile = tl.program_id(0) // group % tiles
-    count = tl.load(counts + query, query < queries, other=0)
+    query, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
+    count = tl.load(counts + query)
     if tile * TILE >= count:
         return
     if table is not None:

@@ -25,7 +25,7 @@ class Tiling(NamedTuple):
 
 
 SCORES, FLOAT32_SCORES = Tiling(64, 128, 4, 3), Tiling(32, 32, 4, 1)
-SELECT_STEP, SELECT_WARPS = 2048, 8
+SELECT_STEP, SELECT_WARPS = 1024, 8
 
 
 def select(q: Tensor, weights: Tensor, keys: Tensor, queries: Selection, top_k: int, pairs: int) -> Tensor:
