@@ -22,6 +22,7 @@ from megak3.kernels.newton_schulz import newton_schulz
 from megak3.kernels.norm import gated_norm, rms_norm, sigmoid_gate
 from megak3.kernels.packing import Packing
 from megak3.kernels.router import route
+from megak3.kernels.sparse import Index, indexer_loss, select_keys, sparse_attention
 from megak3.kernels.update import adamw_step
 from megak3.model import K3_TINY, K3Config
 from megak3.parallel import Mesh
@@ -98,6 +99,14 @@ def cases(config: K3Config, device: torch.device, fp8: Fp8Scaling | None) -> dic
     def attention(*inputs: Tensor) -> Tensor:
         return mla_attention(inputs[0], inputs[1], inputs[2], row)[0]
 
+    def selected(*x: Tensor) -> Tensor:
+        """Both of its paths, and the indexer's loss. Whole-number scores choose alike in every dtype."""
+        index, scores = Index(x[3], x[4], x[5]), (t.detach().round() for t in x[3:])
+        selection = select_keys(Index(*scores), row, 0, 8)
+        out, lse = sparse_attention(x[0], x[1], x[2], selection)
+        loss = indexer_loss(index, x[0], x[1], x[2], lse, selection)
+        return torch.cat([out.flatten().to(loss.dtype), loss[None]])
+
     def recurrence(*x: Tensor) -> Tensor:
         return kda(x[0], x[1], x[2], x[3], x[4], x[5], x[6], row, lower_bound=bound)[0]
 
@@ -141,6 +150,11 @@ def cases(config: K3Config, device: torch.device, fp8: Fp8Scaling | None) -> dic
         "adamw": Case(_adamw, [vector(4096)] * 4, FLOAT32_ERROR),
         "newton_schulz": Case(lambda x: newton_schulz(x.detach()), [matrix(2, 128, 512)], 0.06),
     }
+    if indexer := config.indexer:
+        latents, up = Input((tokens, mla.kv_rank + mla.shared_key_dim)), matrix(heads, widths[1], mla.kv_rank)
+        by_head, width = (tokens, indexer.num_heads), indexer.head_dim
+        index = Input((*by_head, width), 0.3), Input(by_head, 0.3, True), Input((tokens, width))
+        found["sparse_attention"] = Case(selected, [Input((tokens, heads, widths[0])), latents, up, *index])
     return found | ({"fp8 linear": Case(scaled, [rows, matrix(1024, hidden)], 0.08)} if fp8 else {})
 
 

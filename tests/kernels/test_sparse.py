@@ -3,6 +3,7 @@ import random
 import pytest
 import torch
 
+from megak3.doctor import kernels as doctor
 from megak3.kernels.packing import Packing
 from megak3.kernels.paged import Paged
 from megak3.kernels.sparse import (
@@ -17,6 +18,7 @@ from megak3.kernels.sparse import (
     select_keys,
     sparse_attention,
 )
+from megak3.model import K3_1_PRO
 from tests.compare import relative_error
 from tests.kernels.paths import Path
 
@@ -238,6 +240,12 @@ def test_probes_stand_for_each_query_that_drops_keys():
     found = indexer.probes(row, 10)
     assert sum(count for _, count in found) == 990 + 1 + 65
     assert len(found) <= 3 * indexer.PROBES and (visible(row).sum(1)[[t for t, _ in found]] > 10).all()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_doctors_case_passes_at_k3_widths(device):
+    case = doctor.cases(K3_1_PRO, torch.device(device), None)["sparse_attention"]
+    assert doctor._try(case, torch.device(device))[0] <= 1
 
 
 @pytest.fixture
