@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from megak3 import Layout, Recipe
+from megak3.data.order import draw
 from megak3.engine.launch import join_job
 from megak3.engine.trainer import Trainer
 from megak3.errors import ConfigError, TrainingError
@@ -14,6 +15,7 @@ from megak3.inference import Engine, Request, Sample, Sampling, generate
 from megak3.inference.pool import Geometry, Pool
 from megak3.inference.prefixes import PrefixCache, Text
 from megak3.inference.runner import Padded
+from megak3.inference.sampling import uniforms
 from megak3.inference.scheduler import Job, Scheduler
 from megak3.kernels.packing import Packing
 from megak3.layers import Batch, Cached, CacheSpec
@@ -235,6 +237,10 @@ def test_pages_are_never_shared_wrongly_or_lost(seed):
     scheduler = toy_scheduler(chance.randint(14, 30), chance.choice([0, 1, 7, 100]))
     cache, views, texts = scheduler.cache, scheduler.cache.pool.views, [[]]
 
+    def extend(job, tokens):
+        job.text.tokens += tokens
+        job.generated += len(tokens)
+
     def compute(job, count):
         sums = [hash(tuple(job.text.tokens[: n + 1])) for n in range(job.cached + count)]
         places = [views["b", "token"][job.pages[n // 4].slot, n % 4] for n in range(len(sums))]
@@ -254,12 +260,12 @@ def test_pages_are_never_shared_wrongly_or_lost(seed):
             )
             scheduler.waiting.append(Job(number, Request(prompt, chance.randint(1, 10)), Text(prompt, (), 4)))
         for job in scheduler.decoding():
-            job.extend([chance.randrange(2)])
+            extend(job, [chance.randrange(2)])
             compute(job, 1)
         for piece in scheduler.pieces(chance.randint(1, 12)):
             compute(*piece)
         for job in list(scheduler.running.values()):
-            job.extend([1] * (job.cached == len(job.text)))
+            extend(job, [1] * (job.cached == len(job.text)))
             if job.generated == job.request.max_tokens or chance.random() < 0.03:
                 scheduler.retire(job)
                 texts.append(job.text.tokens)
@@ -404,6 +410,38 @@ def test_short_pieces_are_padded_to_fixed_shapes_and_leave_no_trace(config, draf
     for request, tokens, logprobs, _, _ in converse(engine, seed=1, people=4, turns=2):
         assert_uncached(model, request, tokens, logprobs)
     assert len([shape for shape in engine.runner.graphs.functions if isinstance(shape, Padded)]) > 1
+
+
+@pytest.mark.parametrize("count", [0, 1, 12])
+def test_random_numbers_are_the_draws_of_their_places(count):
+    places = [(0, 0), (-3, 7), (10**300, 123456)]
+    expected = [[(draw(key, 2, done, n) >> 11) / 2**53 for n in range(count)] for key, done in places]
+    assert uniforms(places, 2, count).tolist() == expected
+
+
+@pytest.mark.parametrize("batch", [2, 256])
+def test_a_table_made_in_advance_equals_one_made_on_time(batch, monkeypatch):
+    monkeypatch.setattr("megak3.inference.runner.SHORTEST_BUCKET", 4)
+    model = model_of(replace(FEW_TOKENS, mla=replace(FEW_TOKENS.mla, kv_rank=70)))
+
+    def tables(forget):
+        engine = engine_of(model, cache_tokens=400, batch=batch)
+        decode, replayed, seen = engine.runner.decode, Replayed(), []
+
+        def graphs(key, function, table):
+            seen.append((key, table.tolist()))
+            return replayed(key, function, table)
+
+        def on_time(jobs):
+            for job in jobs if forget else ():
+                job.line = b""
+            return decode(jobs)
+
+        engine.runner.graphs, engine.runner.decode = graphs, on_time
+        converse(engine, seed=2, people=4, turns=2)
+        return seen
+
+    assert tables(forget=False) == tables(forget=True) != []
 
 
 def test_a_bad_request_is_refused_and_disturbs_nothing():

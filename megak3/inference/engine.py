@@ -218,12 +218,14 @@ class Engine:
         if self._asleep:
             raise ConfigError("the engine has given its memory back; call wake() before step()")
         scheduler, runner, outputs = self.scheduler, self.runner, []
-        for jobs in self._in_step(self._batches(scheduler.decoding())):
+        decoding = scheduler.decoding()
+        prompts = bool(scheduler.waiting) or len(decoding) < len(scheduler.running)
+        for jobs in self._in_step(self._batches(decoding)):
             decoded, accepted = runner.decode(jobs)
             self.acceptance.drafted += runner.draft * len(jobs)
             self.acceptance.accepted += accepted
             outputs += self._record(jobs, decoded, decoded=True)
-        budget = self.piece
+        budget = self.piece if prompts else 0  # the GPU would wait for a search of all jobs
         while passes := self._in_step(self._passes(scheduler.pieces(budget))):
             for pieces in passes:
                 runner.prefill(pieces)
@@ -231,18 +233,20 @@ class Engine:
                     scheduler.advance(job, tokens)
                     self.prefilled += tokens
                     budget -= 0 if self._eager else tokens
-        for jobs in self._batches(
-            [job for job in scheduler.running.values() if job.cached == len(job.text.tokens)]
-        ):
+        running = scheduler.running.values() if prompts else ()
+        for jobs in self._batches([job for job in running if job.cached == len(job.text.tokens)]):
             outputs += self._record(jobs, runner.begin(jobs), decoded=False)
         return outputs
 
     def _record(self, jobs: Sequence[Job], outputs: list[Output], *, decoded: bool) -> list[Output]:
-        advance, defers = self.scheduler.advance, bool(self.runner.draft)
+        block, defers = self.block, bool(self.runner.draft)
         for job, output in zip(jobs, outputs, strict=True):
-            job.extend(tokens := output.tokens)
-            if decoded:
-                advance(job, len(tokens), defers * len(tokens))
+            job.text.tokens += (tokens := output.tokens)
+            job.generated += (added := len(tokens))
+            if decoded and (cached := job.cached + added) % block >= added:  # no boundary, so nothing to save
+                job.cached, job.deferred = cached, added if defers else 0
+            elif decoded:
+                self.scheduler.advance(job, added, defers * added)
             if (stopped := tokens[-1] in job.request.stop_ids) or job.generated == job.request.max_tokens:
                 output.finish = "stop" if stopped else "length"
                 if (start := job.request.routes_from) is not None:

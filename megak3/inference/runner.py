@@ -21,7 +21,17 @@ from megak3.inference.request import Output
 from megak3.inference.sampling import truncated, verify
 from megak3.inference.scheduler import Job, Piece
 from megak3.inference.stages import HIDDEN, ModelCopy
-from megak3.inference.table import Shape, bucket, fields, prepare, read, report, table_of
+from megak3.inference.table import (
+    Shape,
+    bucket,
+    fields,
+    joined,
+    prepare,
+    read,
+    report,
+    table_of,
+    with_last_tokens,
+)
 from megak3.kernels.backend import upload
 from megak3.kernels.packing import Packing
 from megak3.kernels.sampling import pick, tempered
@@ -56,6 +66,8 @@ class Runner:
         self.drafter, self._custom = Drafter(copy) if draft else None, probabilities
         # Kernels keep their tables on a packing, and a captured step must find them there.
         self._even = cache(partial(_even, self.device)) if graphs else partial(_even, self.device)
+        self._next: tuple[list[bytes], Shape, np.ndarray] | None = None
+        """The next decoding pass's shape and table, if its jobs still have these lines."""
 
     def prefill(self, pieces: Sequence[Piece]) -> None:
         """All of them start their texts, or none does. Without any, this rank only serves its experts."""
@@ -138,16 +150,25 @@ class Runner:
 
     def decode(self, jobs: Sequence[Job]) -> tuple[list[Output], int]:
         """At least one more token for each. Without any, this rank only serves its experts."""
-        rows, longest = max(1, len(jobs)), max([job.cached for job in jobs], default=1) + self.draft + 1
-        if self.graphs:
-            rows, longest = bucket(rows, 64), bucket(max(longest, SHORTEST_BUCKET))
-        shape = Shape.of(jobs, rows + -rows % self.multiple, self.draft, longest, self.copy.vocabulary)
-        table, step = table_of(jobs, shape, self.geometry), partial(self._decode, shape)
+        if self._next and self._next[0] == [job.line for job in jobs]:
+            shape, table = self._next[1], with_last_tokens(self._next[2], jobs)
+        else:
+            table = table_of(jobs, shape := self._shape(jobs, 0), self.geometry)
+        step = partial(self._decode, shape)
         self.model.await_weights()
         result = self.graphs(shape, step, table) if self.graphs else step(upload(table, self.device))
-        if not self.draft:  # then it is known how far each will get, so this work can hide behind the GPU's
-            prepare(jobs, shape, self.geometry, 1)
+        if jobs and not self.draft:  # it is known how far each will get, so this can hide behind the GPU
+            prepare(jobs, coming := self._shape(jobs, 1), self.geometry, 1)
+            self._next = [job.line for job in jobs], coming, joined(jobs, coming, self.geometry)
         return read(result, jobs, shape)
+
+    def _shape(self, jobs: Sequence[Job], ahead: int) -> Shape:
+        """Of the decoding pass in which each has `ahead` more tokens than now."""
+        rows = max(1, len(jobs))
+        longest = max([job.cached for job in jobs], default=1) + ahead + self.draft + 1
+        if self.graphs:
+            rows, longest = bucket(rows, 64), bucket(max(longest, SHORTEST_BUCKET))
+        return Shape.of(jobs, rows + -rows % self.multiple, self.draft, longest, self.copy.vocabulary)
 
     def offer(
         self, now: Pass, last: Tensor, guesses: Tensor, probabilities: Callable[[Tensor], Tensor]

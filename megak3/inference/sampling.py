@@ -3,12 +3,12 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from hashlib import blake2b
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from megak3.data.order import draw
 from megak3.errors import ConfigError
 from megak3.kernels.sampling import pick, tempered_reference
 
@@ -49,9 +49,17 @@ def truncated(p: Tensor, top_p: Tensor, top_k: Tensor) -> Tensor:
 
 
 def uniforms(places: Sequence[tuple[int, int]], purpose: int, count: int) -> np.ndarray:
-    """[samples, count] in [0, 1), for the next positions of each (key, tokens generated so far)."""
-    bits = [draw(key, purpose, done, ahead) >> 11 for ahead in range(count) for key, done in places]
-    return np.array(bits, np.float64).reshape(count, len(places)).T / 2**53
+    """[samples, count] in [0, 1), for the next positions of each (key, tokens generated so far).
+
+    Their bits are `draw(key, purpose, done, ahead)`'s. Copying a begun hash takes a third of its time.
+    """
+    ends, digests = [b"%d," % ahead for ahead in range(count)], []
+    for key, done in places if count else ():
+        begun = blake2b(b"%d,%d,%d," % (key, purpose, done), digest_size=8).copy
+        for end in ends:
+            (own := begun()).update(end)
+            digests.append(own.digest())
+    return (np.frombuffer(b"".join(digests), "<u8") >> 11).reshape(len(places), count) / 2**53
 
 
 def verify(p: Tensor, q: Tensor, offered: Tensor, accept: Tensor, token: Tensor) -> tuple[Tensor, Tensor]:

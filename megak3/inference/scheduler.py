@@ -43,10 +43,6 @@ class Job:
         self.needs = len(x.stop_ids), bool(x.top_p < 1 or x.top_k), bool(x.raw_logprobs), x.top_logprobs
         """What it adds to a pass's shape."""
 
-    def extend(self, tokens: Sequence[int]) -> None:
-        self.text.tokens += tokens
-        self.generated += len(tokens)
-
     @property
     def goal(self) -> int:
         """Where its prefill ends."""
@@ -76,10 +72,11 @@ class Scheduler:
         geometry, running = self.geometry, self.running
         window, size = max(1, geometry.window), geometry.page_tokens
         ready = [job for job in running.values() if job.generated and job.cached + 1 == len(job.text.tokens)]
-        for job in [job for job in ready if geometry.grows and job.cached + window > size * len(job.pages)]:
+        full = [job for job in ready if job.cached + window > size * len(job.pages)] if geometry.grows else []
+        for job in full:
             if job.id in running:
                 self._grow(job, geometry.token_pages(job.cached + window) - len(job.pages))
-        return [job for job in ready if job.id in running]
+        return [job for job in ready if job.id in running] if full else ready
 
     def pieces(self, budget: int) -> list[Piece]:
         """Admit what fits, and give the next `budget` tokens to prefill. None crosses a job's stop."""

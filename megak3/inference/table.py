@@ -11,6 +11,7 @@ from torch import Tensor
 from megak3.errors import TrainingError
 from megak3.inference.cache import Row, page_table
 from megak3.inference.pool import Geometry
+from megak3.inference.prefixes import ids_of
 from megak3.inference.request import Output
 from megak3.inference.sampling import ACCEPT, DRAFT, TOKEN, chance_of, uniforms
 from megak3.inference.scheduler import Job
@@ -50,15 +51,27 @@ def bucket(count: int, step: int = 2**62) -> int:
 
 def table_of(jobs: Sequence[Job], shape: Shape, geometry: Geometry) -> Tensor:
     """It uses up the lines that `prepare` has left on the jobs, and makes any that are missing."""
-    padding = np.zeros((1, sum(shape.columns)), np.int64)
-    padding[0, 1], padding.view(np.float64)[0, 2 + shape.stops : 4 + shape.stops] = 1, 1
-    idle = padding.tobytes() + page_table([Row.padding(geometry, 1)], geometry, shape.longest).tobytes()
-    prepare([job for job in jobs if len(job.line) != len(idle)], shape, geometry, 0)
-    lines = bytearray().join([job.line for job in jobs] + [idle] * (shape.rows - len(jobs)))
-    table = np.frombuffer(lines, np.int64).reshape(shape.rows, -1)
-    table[: len(jobs), 0] = [job.text.tokens[-1] for job in jobs]
+    size = 8 * (sum(shape.columns) + 2 + geometry.state_pages + geometry.token_pages(shape.longest))
+    prepare([job for job in jobs if len(job.line) != size], shape, geometry, 0)
+    table = with_last_tokens(joined(jobs, shape, geometry), jobs)
     for job in jobs:
         job.line = b""
+    return table
+
+
+def joined(jobs: Sequence[Job], shape: Shape, geometry: Geometry) -> np.ndarray:
+    """The jobs' lines, and the padding's."""
+    lines = [job.line for job in jobs]
+    if len(jobs) < shape.rows:
+        padding = np.zeros((1, sum(shape.columns)), np.int64)
+        padding[0, 1], padding.view(np.float64)[0, 2 + shape.stops : 4 + shape.stops] = 1, 1
+        idle = padding.tobytes() + page_table([Row.padding(geometry, 1)], geometry, shape.longest).tobytes()
+        lines += [idle] * (shape.rows - len(jobs))
+    return np.frombuffer(bytearray().join(lines), np.int64).reshape(shape.rows, -1)
+
+
+def with_last_tokens(table: np.ndarray, jobs: Sequence[Job]) -> Tensor:
+    table[: len(jobs), 0] = ids_of([job.text.tokens[-1] for job in jobs])
     return torch.from_numpy(table)
 
 
@@ -66,10 +79,10 @@ def prepare(jobs: Sequence[Job], shape: Shape, geometry: Geometry, ahead: int) -
     """Each job's line, but for its last token, once it has `ahead` more. The GPU may still be at those."""
     if not jobs:
         return
-    requests, whole = [job.request for job in jobs], np.full((len(jobs), 2 + shape.stops), -1)
+    requests, whole = [job.request for job in jobs], np.zeros((len(jobs), 2 + shape.stops), np.int64)
     whole[:, 1] = [job.request.max_tokens - job.generated - ahead for job in jobs]
-    for line, request in zip(whole, requests if shape.stops else (), strict=False):
-        line[2 : 2 + len(request.stop_ids)] = list(request.stop_ids)
+    if shape.stops:
+        whole[:, 2:] = [[*x.stop_ids] + [-1] * (shape.stops - len(x.stop_ids)) for x in requests]
     settings = np.array([(x.temperature, x.top_p, x.top_k, bool(x.raw_logprobs)) for x in requests], float)
     places = [(job.request.seed, job.request.resumed + job.generated + ahead) for job in jobs]
     counts = zip((TOKEN, DRAFT, ACCEPT), shape.columns[3:], strict=True)
@@ -103,13 +116,17 @@ def report(
 
 def read(result: Tensor, jobs: Sequence[Job], shape: Shape) -> tuple[list[Output], int]:
     """Outputs that do not yet say whether they finish, and how many draft tokens the model accepted."""
+    outputs = [Output(job.id, [0], [0.0], [], None, job.hit or 0) for job in jobs]  # while the GPU runs
     table = result.cpu().numpy()[: len(jobs)]
-    tokens, logprobs = table[..., 0].astype(np.int64).tolist(), table[..., 1].tolist()
-    outputs = [
-        Output(job.id, ids, logs, [], None, job.hit or 0)
-        for job, ids, logs in zip(jobs, tokens, logprobs, strict=True)
-    ]
-    if shape.depth or shape.top or np.isnan(table[..., 1]).any():
+    ids, logs = table[..., 0].astype(np.int64), table[..., 1]
+    if shape.depth:
+        counts = table[:, 0, 2].astype(np.int64).tolist()
+        for output, tokens, logprobs, count in zip(outputs, ids.tolist(), logs.tolist(), counts, strict=True):
+            output.tokens, output.logprobs = tokens[:count], logprobs[:count]
+    else:
+        for output, token, log in zip(outputs, ids[:, 0].tolist(), logs[:, 0].tolist(), strict=True):
+            output.tokens[0], output.logprobs[0] = token, log
+    if shape.top or np.isnan(logs).any():
         for job, output, lines in zip(jobs, outputs, table, strict=True):
             _complete(output, job, lines[: int(lines[0, 2]), 4:], shape.top)
     return outputs, int(table[:, 0, 3].sum())
@@ -117,7 +134,6 @@ def read(result: Tensor, jobs: Sequence[Job], shape: Shape) -> tuple[list[Output
 
 def _complete(output: Output, job: Job, tops: np.ndarray, top: int) -> None:
     """`tops` has a line for each token that the job keeps."""
-    del output.tokens[len(tops) :], output.logprobs[len(tops) :]
     if any(map(math.isnan, output.logprobs)):
         raise TrainingError(
             f"the model's logits are not finite after {len(job.text)} tokens of a text; "
