@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megak3.engine.graphs import MicroBatchGraphs, check_graphs
 from megak3.engine.hardware import warn_once
+from megak3.engine.objective import Objective
 from megak3.engine.offload import HostLink
 from megak3.engine.recipe import Recipe
 from megak3.engine.survey import Surveyor
@@ -18,6 +19,7 @@ from megak3.kernels.backend import upload
 from megak3.kernels.fp8 import NARROWEST, enable_fp8
 from megak3.layers import Batch
 from megak3.model import Model
+from megak3.model.indexers import sparse_layers
 from megak3.model.parameters import unsaved_buffers
 from megak3.parallel.pipeline.actions import flat
 from megak3.parallel.pipeline.executor import Executor
@@ -32,7 +34,8 @@ class Backprop:
     def __init__(self, recipe: Recipe, model: Model) -> None:
         self.model, self.objective, self.memory, mesh = model, recipe.objective, recipe.memory, model.mesh
         self._seed = recipe.seed
-        self._term_layers = [(layer, layer.loss_terms()) for layer in model.layers_with_terms()]
+        layers = model.layers_with_terms(mtp=_runs_mtp(model, self.objective))
+        self._term_layers = [(layer, layer.loss_terms()) for layer in layers]
         self.layer_terms = _joined(self.objective.terms, [terms for _, terms in self._term_layers])
         self.memory.check(model, mesh.pp.size)
         if recipe.cuda_graphs:
@@ -44,6 +47,8 @@ class Backprop:
                 'after a resume, and in eval and generate. To store it, use scope.vector with rule="buffer", '
                 "and keep it equal on all ranks. If it only holds statistics, give it persistent=False"
             )
+        if mesh.rank == 0 and model.config.indexer and not sparse_layers(model):
+            warn_once("model.indexer is set, but the recipe's block builds no SparseMLA, which would use it")
         materialize(model, mesh.device)
         for matrix in [p for p in model.parameters() if sharding_of(p).rule == "muon"]:
             if recipe.fp8 and min(matrix.shape[-2:]) >= NARROWEST:
@@ -59,7 +64,7 @@ class Backprop:
         )
         self.surveyor = None
         if self.memory.offload_to_stages and layout.pp > 1:
-            self.surveyor = Surveyor(model, self.zero, self.memory, self._timeline)
+            self.surveyor = Surveyor(model, self.zero, self.memory, self._timeline, self.layer_terms)
         elif self.memory.offload_to_stages and mesh.rank == 0:
             warn_once("memory.offload_to_stages parks nothing without a pipeline; set layout.pp")
 
@@ -77,8 +82,7 @@ class Backprop:
         for batch in batches:
             model.check_routes(batch)
         counts = [
-            [sum(batch.packing.real_lengths), model.training_flops(batch), *objective.counts(batch)]
-            + [self._count(name, batch) for name in self.layer_terms]
+            [sum(batch.packing.real_lengths), model.training_flops(batch), *self._counts(batch)]
             for batch in batches
         ]
         totals = on_device(counts).sum(0)
@@ -97,10 +101,16 @@ class Backprop:
         terms = dict(zip(weights, (sums / divisors).masked_fill(absent, -torch.inf), strict=True))
         return terms | {"tokens": totals[0], "flops": totals[1]}
 
-    def _count(self, name: str, batch: Batch) -> float:
-        return sum(
-            layer.loss_counts(batch.packing)[name] for layer, terms in self._term_layers if name in terms
-        )
+    def _counts(self, batch: Batch) -> list[float]:
+        """The denominators of the objective's terms, and then of the layers'."""
+        totals = dict.fromkeys(self.layer_terms, 0.0)
+        for layer, terms in self._term_layers:
+            counts = layer.loss_counts(batch.packing)
+            for name in terms:
+                if name not in counts:
+                    raise ConfigError(f"{type(layer).__name__}.loss_counts() lacks its loss term {name!r}")
+                totals[name] += counts[name]
+        return [*self.objective.counts(batch), *totals.values()]
 
     def _run(self, batches: Sequence[Batch], scales: Tensor, key: tuple[int, ...]) -> Tensor:
         """The objective's numerators on this rank."""
@@ -121,9 +131,10 @@ class Backprop:
             self.link,
             lanes,
             key,
-            [*self.layer_terms],
+            self.layer_terms,
         )
         Executor(model.stages, mesh.pp, worker, vision).run(actions)
+        worker.terms.check()
         if vision:
             vision.finish()
         return worker.sums
@@ -145,6 +156,12 @@ class Backprop:
         for unit in reversed(model.own_units):
             zero.finish_unit(unit, last=True)
         return sums
+
+
+def _runs_mtp(model: Model, objective: Objective) -> bool:
+    """DPO and RL freeze that layer and pass it by, so it must not count in a mean over layers."""
+    mtp = model.head.mtp
+    return "mtp_loss" in objective.terms or bool(mtp and any(x.requires_grad for x in mtp.parameters()))
 
 
 def _joined(objective: Mapping[str, float], by_layer: Sequence[Mapping[str, float]]) -> dict[str, float]:

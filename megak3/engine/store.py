@@ -108,7 +108,9 @@ class Stash:
             return lambda: rebuilt.get(index).as_strided(*geometry)
 
         fp8 = self.policy.fp8 and x.dtype == self._dtype  # statistics in a wider dtype stay exact
-        movable = x.is_floating_point() and x.itemsize > 1 and x.numel() >= SMALLEST
+        movable = (
+            (x.is_floating_point() or "movable" in vars(storage)) and x.itemsize > 1 and x.numel() >= SMALLEST
+        )
         if not (fp8 or self._moves) or not movable or storage in self._resident:
             return x.detach().detach
         if storage not in self._stored:

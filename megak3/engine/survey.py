@@ -1,7 +1,7 @@
 """Finds out what each pipeline rank needs memory for, and so where activations are parked."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +12,7 @@ from megak3.engine.hardware import warn_once
 from megak3.engine.parking import GPU, HOST, Lane, Survey
 from megak3.engine.store import MemoryConfig, Stash
 from megak3.layers import Batch
+from megak3.layers.terms import Terms
 from megak3.model import Model
 from megak3.parallel.connect import connect_peers
 from megak3.parallel.phase import Chain, drain
@@ -26,9 +27,14 @@ class Surveyor:
     """Every rank makes it, and calls `plan`, together. A rank without peers may be given the `survey`."""
 
     def __init__(
-        self, model: Model, zero: Zero, memory: MemoryConfig, timeline: Callable[[int], Timeline]
+        self,
+        model: Model,
+        zero: Zero,
+        memory: MemoryConfig,
+        timeline: Callable[[int], Timeline],
+        layer_terms: Mapping[str, float],
     ) -> None:
-        self.model, self.zero, self.memory = model, zero, memory
+        self.model, self.zero, self.memory, self._layer_terms = model, zero, memory, layer_terms
         self.survey: Survey | None = None
         self.group, self._peers = model.mesh.parking(), set[int]()
         self._timeline = functools.lru_cache(maxsize=4)(
@@ -56,11 +62,12 @@ class Surveyor:
         table = np.zeros((2, len(stages) + mesh.pp.size))
         movable, standing = table[:, : len(stages)], table[:, len(stages) :]
         policies, sent = self.memory.policies(model), mesh.meter.sent.copy()
-        batch = replace(batch.to(mesh.device), replay=True)  # so that no statistic counts it
+        terms = Terms(self._layer_terms, *torch.zeros(2, len(self._layer_terms), device=mesh.device))
+        batch = replace(batch.to(mesh.device), terms=terms, replay=True)  # so that no statistic counts it
         with model.inference():
             for stage in range(mesh.pp.index, len(stages), mesh.pp.size):
                 for unit in stages.units[stage]:
-                    if max(1, model.frozen_units) <= unit < stages.last_unit:
+                    if 0 < unit < stages.last_unit and model.needs_backward(unit):
                         place = HOST if policies[unit].offload else GPU
                         movable[place, stage] += self._kept(unit, batch) / batch.packing.tokens
         mesh.meter.sent.clear()

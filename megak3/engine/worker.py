@@ -1,6 +1,6 @@
 """Computes units for the pipeline's executor, during one pass over a step's micro-batches."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -45,7 +45,11 @@ class ForwardWorker:
     def forward(self, unit: int, micro_batch: int, sources: list[Tensor]) -> Steps[Tensor]:
         yield from ()
         with torch.no_grad(), self.span("forward", unit, micro_batch):
-            return self.compute(unit, sources, self.batches[micro_batch])
+            return self.compute(unit, sources, self.batch(micro_batch))
+
+    def batch(self, micro_batch: int) -> Batch:
+        """As it is now: the vision tower puts its results into `batches` during the step."""
+        return self.batches[micro_batch]
 
     def span(self, category: str, unit: int, micro_batch: int) -> AbstractContextManager[object]:
         kind = self.model.units[unit].kind
@@ -77,15 +81,13 @@ class TrainingWorker(ForwardWorker):
         link: HostLink,
         lanes: dict[int, list[Lane]] | None = None,
         key: tuple[int, ...] = (),
-        layer_terms: Sequence[str] = (),
+        layer_terms: Mapping[str, float] | None = None,
     ) -> None:
         super().__init__(model, objective, batches)
         own = len(objective.terms)
         self.scales, self.zero, self.memory, self.link = scales[:own], zero, memory, link
-        if layer_terms:
-            self.sums = self.sums.new_zeros(len(scales))
-            terms = Terms(layer_terms, self.sums[own:], scales[own:])
-            self.batches = [replace(batch, terms=terms) for batch in batches]
+        self.sums = self.sums.new_zeros(len(scales))
+        self.terms = Terms(layer_terms or {}, self.sums[own:], scales[own:])
         self._policies, self._dtype = memory.policies(model), model.head.weight.dtype
         self._custom, self._key = model.custom_units(), key
         self._stage = {unit: stage for stage, units in enumerate(model.stages.units) for unit in units}
@@ -99,10 +101,13 @@ class TrainingWorker(ForwardWorker):
         for parameter in model.parameters():
             set_grad_sink(parameter, partial(self._take_grad, parameter))
 
+    def batch(self, micro_batch: int) -> Batch:
+        return replace(super().batch(micro_batch), terms=self.terms)
+
     def forward(self, unit: int, micro_batch: int, sources: list[Tensor]) -> Steps[Tensor]:
-        layer, batch = self.model.units[unit], self.batches[micro_batch]
+        layer, batch = self.model.units[unit], self.batch(micro_batch)
         self.zero.await_values(layer)
-        if unit < self.model.frozen_units:
+        if not self.model.needs_backward(unit):
             return (yield from self._seeded((unit, micro_batch), super().forward(unit, micro_batch, sources)))
 
         policy = self._policies[unit]
@@ -158,7 +163,7 @@ class TrainingWorker(ForwardWorker):
         # Under overlap, the weight gradients of a unit that dispatches tokens are what hides their return.
         if self._defers and not (self.model.mesh.layout.overlap and self._dispatches(unit)):
             self._deferred[turn] = []
-        if unit >= self.model.frozen_units:
+        if self.model.needs_backward(unit):
             yield from within(modes, backward())
         if turn not in self._deferred:
             self._finish(turn, [])
@@ -172,7 +177,7 @@ class TrainingWorker(ForwardWorker):
         for action in actions:
             if action.kind == "backward":
                 for unit in reversed(self.model.stages.units[action.stage]):
-                    if self._policies[unit].offload and unit >= self.model.frozen_units:
+                    if self._policies[unit].offload and self.model.needs_backward(unit):
                         yield unit, action.micro_batch
             elif action.kind == "unpark" and (self.model.mesh.pp.index, HOST) in (
                 x[:2] for x in lanes[action.stage]
@@ -212,7 +217,7 @@ class TrainingWorker(ForwardWorker):
         def backward(grad: Tensor) -> Steps[None]:
             for source, load in zip(sources, inputs, strict=True):
                 source.data = load()
-            phases = self._phases(turn[0], replace(self.batches[turn[1]], replay=True))
+            phases = self._phases(turn[0], replace(self.batch(turn[1]), replay=True))
             yield from within(torch.enable_grad, self._seeded(turn, phases.forward(*sources)))
             yield from phases.backward(grad)
 

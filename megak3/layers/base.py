@@ -117,6 +117,11 @@ class Rebuild:
         return [x._version for x in (*self.inputs, output)] == [self.versions[place] for place in places]
 
 
+def movable(x: Tensor) -> None:
+    """Note that only this unit keeps these integers, so that the activation store may offload them too."""
+    vars(x.untyped_storage())["movable"] = True
+
+
 def rebuildable(function: Callable[..., Outputs], *inputs: Tensor) -> Outputs:
     """`function(*inputs)`, with a note that it is cheap to run again.
 

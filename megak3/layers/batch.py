@@ -50,7 +50,7 @@ class Batch:
     on_losses: Callable[[Tensor], None] | None = field(default=None, kw_only=True)
     """For logging: the objective shows it the loss of each of this rank's tokens."""
     terms: Terms | None = field(default=None, kw_only=True)
-    """In a training step of a model whose layers add terms to the loss."""
+    """Only in a training step."""
 
     def add_term(self, name: str, total: Tensor, y: Tensor) -> Tensor:
         """Add a sum over this rank's tokens to one of the layer's `loss_terms`.

@@ -21,7 +21,7 @@ from megak3.kernels.sparse import (
     sparse_attention,
 )
 from megak3.kernels.weight import operand
-from megak3.layers.base import Layer, Size, rebuildable
+from megak3.layers.base import Layer, Size, movable, rebuildable
 from megak3.layers.batch import Batch
 from megak3.layers.cache import Cached, CacheSpec, LayerCache
 from megak3.layers.config import IndexerConfig, MLAConfig
@@ -66,7 +66,7 @@ class SparseMLA(GatedMLA):
         assert config.q_rank
         self.indexer = Indexer(indexer, config.q_rank, scope / "indexer")
         self.loss_weight = 1.0
-        self.warming_up = False  # attention stays dense, and passes no gradient: only the indexer trains
+        self.warming_up = False  # in training steps, attention stays dense and passes no gradient
 
     @staticmethod
     def splits(mesh: Mesh) -> tuple[Group, Group]:
@@ -100,7 +100,8 @@ class SparseMLA(GatedMLA):
                 return self.output(self._continued(q, up, index, row, cache).flatten(1), x)
 
         selection = _select_evenly(index, row, self.indexer.config.top_k, group)
-        attended = selection._replace(ids=None) if self.warming_up else selection
+        movable(cast(Tensor, selection.ids))
+        attended = selection._replace(ids=None) if self.warming_up and batch.terms else selection
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.warming_up):
             o, lse = sparse_attention(
                 q, latents, up, attended, wide_output=self.config.wide_output and not cache
@@ -157,4 +158,6 @@ def _select_evenly(index: Index, row: Packing, top_k: int, group: Group) -> Sele
             ids[owner, :real] = cast(
                 Tensor, select_keys(part, row, owner * count + group.index * size, top_k).ids
             )
-    return Selection(row, first, first + count, all_to_all(ids.flatten(0, 1), group)[:count])
+    own = all_to_all(ids.flatten(0, 1), group)[:count]
+    own = group.received(own, lambda: cast(Tensor, select_keys(index, row, first, top_k).ids))
+    return Selection(row, first, first + count, own)

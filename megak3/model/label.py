@@ -32,6 +32,7 @@ _NO_EFFECT = {
     "kind",
     "stages",
     "frozen_units",
+    "forward_only",
     "had_moments",
     "route_index",
 }

@@ -51,6 +51,7 @@ class Model(nn.Module):
         self.own_units.extend(units[index] for index in self.stages.units_on(mesh.pp.index))
         self.size += Size(parameters=vision.parameter_count() if vision else 0)
         self.frozen_units = 0  # this many, from the first on, need no backward pass; nor does the tower then
+        self.forward_only: set[int] = set()  # later units that need none, as no gradient has to pass them
         self.had_moments: list[Part] = []  # frozen, but with optimizer state in version 1 checkpoints
         self.await_weights: Callable[[], None] = lambda: None  # in training, ZeRO's gathers
 
@@ -81,9 +82,13 @@ class Model(nn.Module):
             router.route_index = number
         return routers
 
-    def layers_with_terms(self) -> list[HasTerms]:
-        """Those of all pipeline ranks."""
-        return [x for unit in self.units for x in unit.modules() if isinstance(x, HasTerms)]
+    def layers_with_terms(self, *, mtp: bool = True) -> list[HasTerms]:
+        """Those of all pipeline ranks, with or without those in the MTP layer."""
+        idle = set() if mtp or not self.head.mtp else set(self.head.mtp.modules())
+        return [x for unit in self.units for x in unit.modules() if x not in idle and isinstance(x, HasTerms)]
+
+    def needs_backward(self, unit: int) -> bool:
+        return unit >= self.frozen_units and unit not in self.forward_only
 
     def routes_shape(self) -> tuple[int, int]:
         """Of one token's routes: the MoE layers, and the experts that each of them chooses."""

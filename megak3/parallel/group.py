@@ -1,7 +1,7 @@
 """A set of ranks. Every byte that training sends goes through here, and is counted."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -120,6 +120,10 @@ class Group:
             return _copy(out, x)
         kept = rows[self.index] if rows else len(x) // self.size
         return self._start(x[kept:].nbytes, dist.all_to_all_single, out, x, out_rows, rows)
+
+    def received(self, x: Tensor, make: Callable[[], Tensor]) -> Tensor:
+        """`x`, which came from the members. A stand-in gives `make()`, for data that must make sense."""
+        return x
 
     def exchange(self, sends: Sequence[Message] = (), receives: Sequence[Message] = ()) -> Pending:
         """Point-to-point transfers, started together. Between two ranks they pair by order alone."""

@@ -40,6 +40,12 @@ class StandInGroup(Group):
         self._answer(out, x if x.shape == out.shape or packed else None)
         return super().all_to_all(out, x, out_rows, rows)
 
+    def received(self, x: Tensor, make: Callable[[], Tensor]) -> Tensor:
+        if x.is_meta:
+            return x
+        with self.waiting():
+            return make()
+
     def exchange(self, sends: Sequence[Message] = (), receives: Sequence[Message] = ()) -> Pending:
         for _, x in receives:
             self._answer(x, None)
