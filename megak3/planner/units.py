@@ -4,6 +4,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
@@ -14,11 +15,12 @@ from megak3.engine.backprop import Backprop
 from megak3.engine.policy import EXEMPT, LISTS, MemoryConfig, Policy
 from megak3.engine.recipe import Recipe
 from megak3.engine.worker import TrainingWorker
+from megak3.errors import ConfigError
 from megak3.kernels.attn_res import accumulate_grad_in_place
 from megak3.kernels.backend import planning_for, wide
 from megak3.kernels.weight import format_of
 from megak3.layers.base import Unit
-from megak3.model import Model
+from megak3.model import K3Config, Model
 from megak3.parallel import Layout, Mesh
 from megak3.parallel.pipeline.actions import Action
 from megak3.parallel.pipeline.stages import Stages
@@ -84,10 +86,10 @@ class Units:
         self.tower = Tower(self.model, images) if self.model.vision else None
         kinds = _kinds(self.model)
         for layers in range(1, recipe.model.num_layers + 1):
-            mla = recipe.model.mla_layers and tuple(i for i in recipe.model.mla_layers if i < layers)
-            self._short = replace(recipe, model=replace(recipe.model, num_layers=layers, mla_layers=mla))
-            if set(kinds) <= set(short := _kinds(skeleton(self._short))):
-                break
+            with suppress(ConfigError):  # a setting may need a layer that is not among these
+                self._short = replace(recipe, model=_first_layers(recipe.model, layers))
+                if set(kinds) <= set(short := _kinds(skeleton(self._short))):
+                    break
         self._examples, self._rows = np.unique([short.index(kind) for kind in kinds], return_inverse=True)
         self.closes = np.array([unit.closes for unit in self.model.units])
         self._sources = np.array([len(self.model.stages.reads(unit)) for unit in range(len(kinds))])
@@ -141,7 +143,10 @@ class Units:
     def _bench(self, tp: int, cp: int, ep: int) -> Backprop:
         """The short model on as few ranks as have these axes. Raises if the layers refuse them."""
         layout = replace(self.recipe.layout, pp=1, vp=1, tp=tp, cp=cp, ep=ep, zero=1, overlap=False)
-        mesh = self._tracer.mesh(layout, math.lcm(tp * cp, ep))
+        # A row's first queries keep fewer keys, and then the other ranks set the pace.
+        mesh = self._tracer.mesh(
+            layout, math.lcm(tp * cp, ep), tp * cp - 1 if self.model.size.per_kept else 0
+        )
         recipe = replace(self._short, layout=layout, memory=MemoryConfig())
         bench = Backprop(recipe, recipe.build_model(mesh))
         fp8_copies(bench.model, self.cluster.gpu)
@@ -228,11 +233,19 @@ def fp8_copies(module: torch.nn.Module, gpu: Gpu) -> list[torch.Tensor]:
     return [format_of(w).scaled(w, transposed=each).values for w in weights for each in (False, True)]
 
 
+def _first_layers(config: K3Config, count: int) -> K3Config:
+    def among(layers: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        return layers and tuple(index for index in layers if index < count)
+
+    indexer = replace(config.indexer, layers=among(config.indexer.layers))
+    return replace(config, num_layers=count, mla_layers=among(config.mla_layers), indexer=indexer)
+
+
 def _kinds(model: Model) -> list[Hashable]:
     """Units that agree in these cost the same, but for the number of blocks that they read."""
     after_close = [False, *(unit.closes for unit in model.units)]
     return [
-        (unit.kind, unit.size(), after_close[index], index < model.frozen_units)
+        (unit.kind, unit.size(), after_close[index], model.needs_backward(index))
         for index, unit in enumerate(model.units)
     ]
 
@@ -241,7 +254,7 @@ def _trace_unit(recipe: Recipe, bench: Backprop, unit: int, policy: Policy, defe
     model, mesh = bench.model, cast(StandInMesh, bench.model.mesh)
     tracer = cast(Tracer, mesh.meter)
     batches = [RandomFeed(recipe, model).batch.to(mesh.device)] * 2  # so that the first is not the last
-    terms = [*bench.layer_terms]
+    terms = bench.layer_terms
     scales = torch.empty(len(recipe.objective.terms) + len(terms), dtype=torch.float64, device="meta")
     actions = [Action("weights", 0, 0)] if defers else []
     lists: Any = {name: ("all",) * getattr(policy, name) for name in LISTS}

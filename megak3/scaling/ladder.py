@@ -28,6 +28,9 @@ def shaped(base: K3Config, width: int) -> K3Config:
     half = width // 2
     odd = half % 64 if width >= FUSED else 0  # the experts' kernels need multiples of 64
     mla = replace(base.mla, num_heads=heads, q_rank=min(half, 1536), kv_rank=min(half, 512))
+    if indexer := base.indexer:
+        share = max(1, round(heads * indexer.num_heads / base.mla.num_heads))
+        indexer = replace(indexer, num_heads=share, head_dim=min(indexer.head_dim, dim), layers=None)
     return replace(
         base,
         hidden_size=width,
@@ -38,6 +41,7 @@ def shaped(base: K3Config, width: int) -> K3Config:
         kda=replace(base.kda, num_heads=heads, head_dim=dim),
         mla=replace(mla, key_dim=dim, shared_key_dim=dim // 2, value_dim=dim),
         moe=replace(base.moe, expert_width=half - odd, latent_size=half + odd),
+        indexer=indexer,
     )
 
 
