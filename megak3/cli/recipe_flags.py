@@ -51,6 +51,12 @@ def parse(command: str, options: type[Options], argv: Sequence[str]) -> tuple[Re
             "--init-from brings the model's config with it; leave out the --model flags, except --model.mtp "
             "and a new --model.indexer"
         )
+    names_indexer = any(word.startswith("--model.indexer.") for word in argv)
+    if flags.recipe.init_from and names_indexer and not flags.recipe.model.indexer:
+        raise ConfigError(
+            "--init-from brings the model's indexer with it, if it has one, and no flag takes that away; "
+            "give a --model.indexer.top-k above 0, or leave out the --model.indexer flags"
+        )
     return Recipe(**vars(flags.recipe) | code), flags.own
 
 

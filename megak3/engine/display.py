@@ -38,10 +38,14 @@ def describe(metrics: Metrics) -> str:
     terms = [name for name in metrics if name not in (*_FORMATS, *_HIDDEN, *flags)]
     terms = [name for name in terms if not name.startswith("source_loss/")]
     return " | ".join(
-        [f"{name.replace('_', ' ')} {metrics[name]:.4f}" for name in terms]
+        [f"{name.replace('_', ' ')} {_number(metrics[name])}" for name in terms]
         + [form.format(metrics[name]) for name, form in _FORMATS.items() if name in metrics]
         + [name.removeprefix("gpu_").replace("_", " ") for name in flags if metrics[name]]
     )
+
+
+def _number(value: float) -> str:
+    return f"{value:.2e}" if 0 < abs(value) < 0.001 else f"{value:.4f}"
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from megak3.model.label import Label, differences, label_from_json, label_to_jso
 
 logger = logging.getLogger("megak3")
 
-_DECIDE_THE_MOMENTS = ("optimizer.method ", "lora.optimizer ", "freeze ", "adapt ")
+_DECIDE_THE_MOMENTS = ("optimizer.method ", "lora.optimizer ", "freeze ", "adapt ", "indexer ")
 
 
 class History:

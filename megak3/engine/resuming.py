@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from megak3.checkpoint.choice import FOLDER, candidates, first_whole
 from megak3.engine import lora
-from megak3.engine.initial import with_initial_weights
+from megak3.engine.initial import check_indexer, with_initial_weights
 from megak3.engine.recipe import Recipe
 from megak3.engine.record import Record, read_record, settings_of
 from megak3.errors import CheckpointError, ConfigError
@@ -54,7 +54,8 @@ def outset(recipe: Recipe, out: Path) -> Outset:
     if record:
         recipe = skipping(recipe, *record["settings"]["recovery"]["skip"])
         now = settings_of(recipe)
-        if from_step is not None and all(record["settings"].get(name) == now[name] for name in _COURSE):
+        before = {"indexer": Recipe.indexer, "indexer_weight": Recipe.indexer_weight} | record["settings"]
+        if from_step is not None and all(before.get(name) == now[name] for name in _COURSE):
             warn(f"These settings already went back to step {from_step}; the run does not go back again")
             from_step = None
     source = [str(recipe.init_from), str(Path(recipe.init_from).resolve())] if recipe.init_from else []
@@ -62,6 +63,8 @@ def outset(recipe: Recipe, out: Path) -> Outset:
         if record and recipe.recovery.from_step != 0:
             _refuse_lost_checkpoints(out, record)
         lora.check_start(recipe)
+        if recipe.model.indexer.mtp and not (recipe.model.mtp or source):
+            raise ConfigError("model.indexer.mtp does nothing without an MTP layer; add --model.mtp")
         return Outset(*with_initial_weights(recipe), source, from_step, record)
 
     checkpoint = first_whole(out, paths, verify=False, quiet=True)
@@ -69,6 +72,7 @@ def outset(recipe: Recipe, out: Path) -> Outset:
         skipping(recipe, *checkpoint.meta.get("skip", ())), tokenizer_dir=checkpoint.tokenizer_dir
     )
     began = checkpoint.meta.get("init_from", source)
+    check_indexer(recipe, checkpoint.config, out, resumes=True)
     if recipe.lora.rank or LORA_IN_META in checkpoint.meta:
         return Outset(*lora.resumed(recipe, checkpoint, began), began, from_step, record)
     if source and not set(source) & set(began):
