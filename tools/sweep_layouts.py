@@ -11,9 +11,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # this checkout, w
 
 from megak3 import Layout, LoraConfig, MemoryConfig, Recipe
 from megak3.engine.layouts import arrangements, layout_problem
+from megak3.layers import IndexerConfig
+from megak3.model import k3_block
+from megak3.model.indexers import IndexerMode
 from tests import equivalence
 from tests.equivalence import RECIPE, difference_from_one_process, train_rank
 from tests.test_parking import eagerly_parking
+from tests.test_sparse_layouts import tied_block
 from tests.test_vision import TOWER, PictureFeed
 
 TOLERANCE = 1e-8
@@ -27,7 +31,9 @@ MEMORY = [
 ]
 
 
-def draw(chance: random.Random, most_ranks: int, images: float, lora: float) -> tuple[Recipe, int]:
+def draw(
+    chance: random.Random, most_ranks: int, images: float, lora: float, sparse: float = 0.0
+) -> tuple[Recipe, int]:
     while True:
         ranks = chance.randint(2, most_ranks)
         base = Layout(
@@ -50,6 +56,8 @@ def draw(chance: random.Random, most_ranks: int, images: float, lora: float) -> 
             recipe = replace(recipe, model=model, memory=memory, feed=PictureFeed)
         if lora and chance.random() < lora:
             recipe = with_adapters(recipe, chance)
+        if sparse and chance.random() < sparse:
+            recipe = made_sparse(recipe, chance)
         if not layout_problem(recipe, ranks):
             return recipe, ranks
 
@@ -68,6 +76,24 @@ def with_adapters(recipe: Recipe, chance: random.Random) -> Recipe:
     return replace(recipe, model=replace(recipe.model, moe=moe), lora=lora, steps=2)
 
 
+def made_sparse(recipe: Recipe, chance: random.Random) -> Recipe:
+    mtp = chance.random() < 0.3
+    indexer = IndexerConfig(
+        top_k=chance.choice([2, 5, 13, 30]),
+        num_heads=chance.choice([2, 3]),
+        head_dim=4,
+        layers=chance.choice([None, None, None, (1,), (4,)]),
+        mtp=mtp and chance.random() < 0.7,
+    )
+    modes: list[IndexerMode] = ["train", "train", "frozen", "warm-up"]
+    return replace(
+        recipe,
+        model=replace(recipe.model, indexer=indexer, mtp=mtp),
+        indexer="train" if recipe.lora.rank else chance.choice(modes),
+        block=chance.choice([k3_block, k3_block, tied_block]),
+    )
+
+
 def any_rank(recipe: Recipe) -> object:
     """A model this small would otherwise never park."""
     return (eagerly_parking if recipe.memory.offload_to_stages else train_rank)(recipe)
@@ -81,10 +107,11 @@ def main() -> None:
     parser.add_argument("--most-ranks", type=int, default=12)
     parser.add_argument("--images", type=float, default=0.3, help="the fraction of cases with a vision tower")
     parser.add_argument("--lora", type=float, default=0.0, help="the fraction of cases that train adapters")
+    parser.add_argument("--sparse", type=float, default=0.0, help="the fraction with sparse attention")
     args = parser.parse_args()
     chance, errors = random.Random(args.seed), []
     for _ in range(args.count):
-        recipe, ranks = draw(chance, args.most_ranks, args.images, args.lora)
+        recipe, ranks = draw(chance, args.most_ranks, args.images, args.lora, args.sparse)
         os.environ["TRANSFERS_LAND"] = chance.choice(["", "early", "late"])
         error, name = difference_from_one_process(recipe, ranks)
         errors.append(error)
@@ -93,6 +120,9 @@ def main() -> None:
         setting = f"{ranks:2d} ranks, memory policy {MEMORY.index(policy)}"
         setting += f", {recipe.memory.vision_patches} patches at a time" * bool(recipe.model.vision)
         setting += ", LoRA" * bool(recipe.lora.rank)
+        setting += f", top {recipe.model.indexer.top_k}, indexer {recipe.indexer}" * bool(
+            recipe.model.indexer
+        )
         print(f"{error:.1e}  {setting}: {recipe.layout.flags()}{verdict}", flush=True)
     print(f"{len(errors)} layouts, largest relative error {max(errors):.1e}")
     sys.exit(max(errors) >= TOLERANCE)
