@@ -23,8 +23,8 @@ def run_seed(seed: int, args: argparse.Namespace) -> None:
         out = args.out / f"{name}-{seed}"
         words = [recipe, "--out", out, "--steps", steps, "--seed", seed + 1000 * bool(source), *flags]
         words += ["--init-from", args.out / f"{source}-{seed}"] if source else []
-        words += ["--data.seq-len", args.seq_len, "--data.global-batch", 8, "--data.micro-batch", 8]
-        words += ["--eval.batches", 8, "--eval.every", args.steps[2] // 5 if source else steps]
+        words += ["--data.seq-len", args.seq_len, "--data.global-batch", 4, "--data.micro-batch", 4]
+        words += ["--eval.batches", 16, "--eval.every", args.steps[2] // 5 if source else steps]
         if len(metrics(out)) < steps:
             with (args.out / f"{name}-{seed}.log").open("w") as log:
                 command = [sys.executable, "-m", "megak3", "train", *map(str, words)]
@@ -90,7 +90,7 @@ def main() -> None:
     add("out", type=Path, help="a folder for the runs")
     add("--recipe", default="k3-small")
     add("--seeds", type=int, default=3)
-    add("--steps", type=int, nargs=3, default=[300, 60, 100], metavar=("DENSE", "WARM_UP", "SECOND"))
+    add("--steps", type=int, nargs=3, default=[400, 60, 100], metavar=("DENSE", "WARM_UP", "SECOND"))
     add("--seq-len", type=int, default=2048)
     add("--top-k", type=int, default=128)
     add("--plot", type=Path, metavar="PNG")
