@@ -27,7 +27,7 @@ SPARSE = replace(
         num_layers=2,
         mla_layers=(0, 1),
         mla=MLAConfig(num_heads=16, q_rank=128, kv_rank=256),
-        indexer=IndexerConfig(top_k=64, num_heads=4, head_dim=64, layers=(0,)),
+        indexer=IndexerConfig(top_k=64, num_heads=8, head_dim=64, layers=(0,)),
     ),
     data=DataConfig(seq_len=2048, global_batch=2, micro_batch=1),
     steps=2,

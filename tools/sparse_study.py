@@ -2,54 +2,86 @@
 
 Each seed's two branches start from the same weights, and then see the same batches at the same rates.
 The first seed has a third, whose indexer stays as it was initialised. Finished runs are not repeated.
+--copying takes a two-layer model, on the CPU, and documents that say one random string twice.
 """
 
 import argparse
 import json
+import random
 import statistics
+import string
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 WARM_UP, SPARSE = (f"{ROOT}/recipes/sparsify.py:{stage}" for stage in ("warm_up", "sparse"))
 BRANCHES = {"dense": "dense", "sparse": "sparse", "random": "sparse, with a random indexer"}
 
 
-def run_seed(seed: int, args: argparse.Namespace) -> None:
-    def train(name: str, recipe: str, source: str | None, steps: int, *flags: object) -> None:
-        out = args.out / f"{name}-{seed}"
-        words = [recipe, "--out", out, "--steps", steps, "--seed", seed + 1000 * bool(source), *flags]
-        words += ["--init-from", args.out / f"{source}-{seed}"] if source else []
-        words += ["--data.seq-len", args.seq_len, "--data.global-batch", 4, "--data.micro-batch", 4]
-        words += ["--eval.batches", 16, "--eval.every", args.steps[2] // 5 if source else steps]
+class Study(NamedTuple):
+    dense: str
+    """The first run's recipe and flags."""
+    every: str
+    """Flags for all runs."""
+    indexer: str
+    steps: tuple[int, int, int]
+    """Dense, warming up, and in the second stage."""
+
+
+TEXT = Study(
+    "k3-small --cuda-graphs",
+    "--data.seq-len 2048 --data.global-batch 4 --data.micro-batch 4",
+    "--model.indexer.top-k 128 --model.indexer.num-heads 4 --model.indexer.head-dim 64",
+    (400, 60, 100),
+)
+COPYING = Study(
+    "k3-tiny --model.num-layers 2 --model.num-dense-layers 2",
+    "--data.seq-len 96 --data.global-batch 16 --data.micro-batch 16 --data.whole-documents --dtype float32",
+    "--model.indexer.top-k 8 --model.indexer.num-heads 4 --model.indexer.head-dim 16",
+    (400, 150, 100),
+)
+
+
+def megak3(log: Path, *words: object) -> None:
+    with log.open("w") as file:
+        subprocess.run(
+            [sys.executable, "-m", "megak3", *map(str, words)], stdout=file, stderr=file, check=True
+        )
+
+
+def copying_corpus(out: Path) -> list[object]:
+    """Its flags. The strings' lengths vary, so that no fixed distance finds the original."""
+    draw, text, corpus = random.Random(0), out / "copying.txt", out / "copying"
+    strings = ("".join(draw.choices(string.ascii_letters, k=draw.randint(33, 46))) for _ in range(20_000))
+    if not text.exists():
+        text.write_text("".join(f"{x} {x}\n\n" for x in strings))
+        flags = ["--tokenizer", "bytes", "--document", "paragraph", "--valid-fraction", 0.02]
+        megak3(out / "prepare.log", "prepare", text, "--out", corpus, *flags)
+    return ["--data.train", corpus, "--data.valid", f"{corpus}.valid"]
+
+
+def run_seed(study: Study, folder: Path, data: list[object], seed: int) -> None:
+    def train(name: str, recipe: list[str], source: str | None, steps: int, *flags: object) -> None:
+        out, words = folder / f"{name}-{seed}", [*recipe, *study.every.split(), *data, *flags]
+        words += ["--out", out, "--steps", steps, "--seed", seed + 1000 * bool(source)]
+        words += ["--init-from", folder / f"{source}-{seed}"] if source else []
+        words += ["--eval.batches", 16, "--eval.every", study.steps[2] // 5 if source else steps]
         if len(metrics(out)) < steps:
-            with (args.out / f"{name}-{seed}.log").open("w") as log:
-                command = [sys.executable, "-m", "megak3", "train", *map(str, words)]
-                subprocess.run(command, stdout=log, stderr=log, check=True)
+            megak3(out.with_suffix(".log"), "train", *words)
 
     def branch(name: str) -> None:
         source = {"dense": "base", "sparse": "warm-up", "random": "untrained"}[name]
         if name != "dense":
-            steps, rate = (args.steps[1], 5e-3) if name == "sparse" else (1, 0)
-            indexer = "--model.indexer.top-k", args.top_k, "--model.indexer.num-heads", 4
-            train(
-                source,
-                WARM_UP,
-                "base",
-                steps,
-                "--optimizer.lr",
-                rate,
-                *indexer,
-                "--model.indexer.head-dim",
-                64,
-            )
+            steps, rate = (study.steps[1], 5e-3) if name == "sparse" else (1, 0)
+            train(source, [WARM_UP], "base", steps, "--optimizer.lr", rate, *study.indexer.split())
         mode = "frozen" if name == "random" else "train"
-        train(name, SPARSE, source, args.steps[2], "--optimizer.lr", 2e-4, "--indexer", mode)
+        train(name, [SPARSE], source, study.steps[2], "--optimizer.lr", 2e-4, "--indexer", mode)
 
-    train("base", args.recipe, None, args.steps[0], *["--cuda-graphs"] * (args.recipe == "k3-small"))
+    train("base", study.dense.split(), None, study.steps[0])
     with ThreadPoolExecutor() as pool:
         list(pool.map(branch, [*BRANCHES][: 2 if seed else 3]))
 
@@ -59,7 +91,7 @@ def metrics(run: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
-def plot(args: argparse.Namespace) -> None:
+def plot(study: Study, args: argparse.Namespace) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 3.4), layout="constrained")
@@ -74,7 +106,7 @@ def plot(args: argparse.Namespace) -> None:
             style = {"color": f"C{number}", "label": None if seed else label}
             draw(losses, f"{name}-{seed}", "valid_loss", 0, marker="o", markersize=3, **style)
         for axes, name in (divergence, "indexer_loss"), (kept, "attention_kept"):
-            draw(axes, f"warm-up-{seed}", name, -args.steps[1], color="C1", linestyle=":")
+            draw(axes, f"warm-up-{seed}", name, -study.steps[1], color="C1", linestyle=":")
             draw(axes, f"sparse-{seed}", name, 0, color="C1")
             draw(axes, f"random-{seed}", name, 0, color="C2")
     losses.set(title="Validation loss, nats per byte", xlabel="step of the second stage")
@@ -88,23 +120,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("out", type=Path, help="a folder for the runs")
-    add("--recipe", default="k3-small")
+    add("--copying", action="store_true")
     add("--seeds", type=int, default=3)
-    add("--steps", type=int, nargs=3, default=[400, 60, 100], metavar=("DENSE", "WARM_UP", "SECOND"))
-    add("--seq-len", type=int, default=2048)
-    add("--top-k", type=int, default=128)
     add("--plot", type=Path, metavar="PNG")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
+    study, data = (COPYING, copying_corpus(args.out)) if args.copying else (TEXT, [])
     with ThreadPoolExecutor(args.seeds) as pool:
-        list(pool.map(run_seed, range(args.seeds), [args] * args.seeds))
+        list(pool.map(partial(run_seed, study, args.out, data), range(args.seeds)))
     for name, label in BRANCHES.items():
         ends = [run[-1] for seed in range(args.seeds) if (run := metrics(args.out / f"{name}-{seed}"))]
         losses = [end["valid_loss"] for end in ends]
         kept = statistics.mean(end.get("attention_kept", 1) for end in ends)
         print(f"{label}: {', '.join(f'{x:.4f}' for x in losses)}; keeps {kept:.1%} of the attention")
     if args.plot:
-        plot(args)
+        plot(study, args)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ class Segment(NamedTuple):
 
 def gather_price(heads: int) -> float:
     """A gathered pair's time over a masked pair's. Moving its key costs the same for any number of heads."""
-    return 5 + 180 / heads
+    return 3.5 + 324 / heads
 
 
 def segments(selection: Selection, price: float) -> list[Segment]:
