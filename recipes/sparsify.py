@@ -22,4 +22,4 @@ def sparse() -> Recipe:
         DataConfig(seq_len=65536, global_batch=256),
         OptimizerConfig(lr=1e-5, bias_momentum=0.99),
     )
-    return Recipe(model=K3, data=data, optimizer=optimizer, steps=10_000)
+    return Recipe(model=K3, data=data, optimizer=optimizer, indexer="train", steps=10_000)

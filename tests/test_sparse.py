@@ -160,7 +160,7 @@ def test_a_whole_step(changes):
     assert_close((metrics, grads), naive_step(recipe))
     of_indexer = {".indexer." in name for name, grad in grads.items() if grad.any()}
     expected = {"train": {False, True}, "warm-up": {True}, "frozen": {False}}
-    assert of_indexer == expected["frozen" if recipe.lora.rank else recipe.indexer]
+    assert of_indexer == expected["frozen" if recipe.lora.rank else recipe.indexer or "train"]
     if recipe.lora.rank:
         assert all(grads[f"model.layers.2.self_attn.kv_b_proj.lora_{x}.weight"].any() for x in "AB")
 

@@ -78,7 +78,7 @@ def run_seed(study: Study, folder: Path, data: list[object], seed: int) -> None:
         if name != "dense":
             steps, rate = (study.steps[1], 5e-3) if name == "sparse" else (1, 0)
             train(source, [WARM_UP], "base", steps, "--optimizer.lr", rate, *study.indexer.split())
-        mode = "frozen" if name == "random" else "train"
+        mode = {"dense": None, "sparse": "train", "random": "frozen"}[name]
         train(name, [SPARSE], source, study.steps[2], "--optimizer.lr", 2e-4, "--indexer", mode)
 
     train("base", study.dense.split(), None, study.steps[0])

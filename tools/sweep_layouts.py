@@ -89,7 +89,7 @@ def made_sparse(recipe: Recipe, chance: random.Random) -> Recipe:
     return replace(
         recipe,
         model=replace(recipe.model, indexer=indexer, mtp=mtp),
-        indexer="train" if recipe.lora.rank else chance.choice(modes),
+        indexer="frozen" if recipe.lora.rank else chance.choice(modes),
         block=chance.choice([k3_block, k3_block, tied_block]),
     )
 

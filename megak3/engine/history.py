@@ -13,6 +13,7 @@ from megak3.checkpoint.choice import step_path
 from megak3.checkpoint.format import MismatchError, some
 from megak3.engine import lora
 from megak3.engine.health import Health, weights_rms
+from megak3.engine.indexers import indexer_warnings
 from megak3.engine.initial import bias_warning, with_initial_weights
 from megak3.engine.record import changes, describe_launch, settings_of, write_record
 from megak3.engine.resuming import Meta, Outset, rate_change, refuse_late_skips, skipping, with_warmup_held
@@ -62,6 +63,9 @@ class History:
             self.warn(rate_change(self.trainer.recipe, meta, self.directory.path))
         if self.outset.weights and not meta:
             self.warn(bias_warning(self.recipe, self.trainer.model, self.outset.weights))
+        source = self.outset.weights.config if self.outset.weights else None
+        for warning in indexer_warnings(self.recipe, source, begins=not meta):
+            self.warn(warning)
         if self.recipe.memory.offload_for_generation and not hasattr(self.trainer.feed, "borrow"):
             self.warn("memory.offload_for_generation does nothing, since this recipe does not generate")
         if skip := self.recipe.recovery.skip:

@@ -75,8 +75,9 @@ class Recipe:
     """A checkpoint, run or Hugging Face directory to take the weights and the model's config from."""
     mtp_weight: float = 0.1
     """The weight of the MTP layer's loss, if the model has that layer."""
-    indexer: IndexerMode = field(default="train", kw_only=True)
-    """Under sparse attention. warm-up trains the indexers alone, and keeps attention dense."""
+    indexer: IndexerMode | None = field(default=None, kw_only=True)
+    """What a sparse model's indexers do. warm-up trains them alone, and keeps attention dense.
+    None is train, or frozen under LoRA, and also suits a dense model."""
     indexer_weight: float = field(default=1.0, kw_only=True)
     """The weight of the indexers' loss."""
     max_skipped: int = 5
@@ -116,7 +117,7 @@ class Recipe:
         periods(self.data, self.curriculum)
         if not 0 <= self.mtp_weight < float("inf"):
             raise ConfigError(f"mtp_weight={self.mtp_weight} must be finite and not negative")
-        if self.indexer not in get_args(IndexerMode):
+        if self.indexer not in (None, *get_args(IndexerMode)):
             raise ConfigError(f"indexer={self.indexer!r} must be train, frozen or warm-up")
         if not 0 < self.indexer_weight < float("inf"):
             raise ConfigError(
@@ -126,6 +127,8 @@ class Recipe:
             raise ConfigError(
                 "indexer=warm-up trains only the indexers, which LoRA freezes; choose one of them"
             )
+        if self.indexer == "train" and self.lora.rank:
+            raise ConfigError("indexer=train trains the indexers, which LoRA freezes; add --indexer frozen")
         if isinstance(self.objective, NextToken):
             objective = copy.copy(self.objective)  # not `replace`: a subclass may have its own constructor
             vars(objective)["mtp_weight"] = self.mtp_weight if self.model.mtp else None
@@ -134,6 +137,10 @@ class Recipe:
     @property
     def last_step(self) -> int:
         return min(self.steps, self.stop_at or self.steps)
+
+    @property
+    def longest_row(self) -> int:
+        return max(period.data.seq_len for period in periods(self.data, self.curriculum))
 
     def validates(self, step: int) -> bool:
         return bool(self.eval.every) and (step % self.eval.every == 0 or step == self.steps)
@@ -160,7 +167,7 @@ class Recipe:
         model = self.architecture.build(mesh, dtype, seq_len=seq_len, qat=self.qat and not self.lora.rank)
         if not self.architecture.is_stock:
             check_owners(model.named_units(), pipelined=mesh.pp.size > 1)
-        set_indexer_mode(model, self.indexer, self.indexer_weight)
+        set_indexer_mode(model, self.indexer or "train", self.indexer_weight)
         if self.freeze:
             freeze_by_name(model, self.freeze)
         if self.lora.rank:

@@ -44,6 +44,7 @@ def settings_of(recipe: Recipe) -> dict[str, Any]:
     settings = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(recipe)}
     del settings["tokenizer_dir"], settings["base_dir"]
     settings["objective"] = type(recipe.objective)  # its fields may hold a whole data set
+    settings["indexer"] = recipe.indexer or "train"  # naming the default changes nothing
     settings["feed"] = name_of(recipe.feed)
     settings["curriculum"] = [  # a list is compared whole, and older records lack these fields
         {name: x for name, x in vars(stage).items() if x is not None or name not in PACKING}

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from megak3.checkpoint.choice import FOLDER, candidates, first_whole
 from megak3.engine import lora
-from megak3.engine.initial import check_indexer, with_initial_weights
+from megak3.engine.indexers import check_indexer
+from megak3.engine.initial import with_initial_weights
 from megak3.engine.recipe import Recipe
 from megak3.engine.record import Record, read_record, settings_of
 from megak3.errors import CheckpointError, ConfigError
@@ -54,7 +55,7 @@ def outset(recipe: Recipe, out: Path) -> Outset:
     if record:
         recipe = skipping(recipe, *record["settings"]["recovery"]["skip"])
         now = settings_of(recipe)
-        before = {"indexer": Recipe.indexer, "indexer_weight": Recipe.indexer_weight} | record["settings"]
+        before = {"indexer": "train", "indexer_weight": Recipe.indexer_weight} | record["settings"]
         if from_step is not None and all(before.get(name) == now[name] for name in _COURSE):
             warn(f"These settings already went back to step {from_step}; the run does not go back again")
             from_step = None
