@@ -125,6 +125,16 @@ def test_a_dsa_config_that_we_cannot_represent_is_refused_by_key(tmp_path, key, 
         open_weights(tmp_path)
 
 
+def test_a_setting_in_the_wrong_place_is_refused():
+    text = config_in(SPARSE)
+    nested = {"model_type": "kimi_k31", "text_config": text}
+    assert config_from_hf(nested | {"dsa_config": text["dsa_config"]}) == config_from_hf(text)
+    with pytest.raises(ConfigError, match="only inside text_config"):
+        config_from_hf(nested | {"dsa_config": DSA | {"index_topk": 7}})
+    with pytest.raises(ConfigError, match="index_topk is read only inside dsa_config"):
+        config_from_hf(text | {"index_topk": 7})
+
+
 def test_the_config_and_the_tensors_must_agree_on_the_indexers(tmp_path):
     removed = dict.fromkeys(name for name in tensors_in(SPARSE) if ".indexer." in name)
     for n, (tensors, config, words) in enumerate(

@@ -2,13 +2,17 @@
 
 import json
 import math
+import shlex
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 from megak3 import DataConfig, Layout, LoraConfig, MemoryConfig, train
+from megak3.cli.recipe_flags import parse
+from megak3.cli.train import Options
 from megak3.engine.display import describe
 from megak3.engine.trainer import Trainer
 from megak3.errors import ConfigError
@@ -78,6 +82,11 @@ def test_a_run_resumes_under_another_layout(runs, tmp_path):
     [
         ("dense", None, FLAGS, "--indexer warm-up"),
         ("dense", None, ["--indexer", "warm-up"], "needs sparse attention"),
+        ("dense", None, ["--indexer", "frozen"], "needs sparse attention"),
+        (None, None, ["--indexer", "frozen"], "the recipe's model is dense"),
+        (None, "dense", ["--indexer", "train"], "needs sparse attention"),
+        ("warm", None, ["--indexer", "train", "--lora.rank", 2], "add --indexer frozen"),
+        ("warm", None, [*FLAGS[:2], "--indexer", "warm-up"], "32 here, and 2 there; model.indexer.head_dim"),
         ("dense", None, [*FLAGS, "--model.indexer.mtp", "--indexer", "warm-up"], "add --model.mtp"),
         (None, None, [*FLAGS, "--model.indexer.mtp"], "add --model.mtp"),
         ("warm", None, [*FLAGS, "--model.indexer.top-k", 4], "top_k is 4"),
@@ -93,6 +102,51 @@ def test_a_change_that_cannot_be_made_is_refused(source, resumed, flags, message
     out = shutil.copytree(runs / resumed, tmp_path / "out") if resumed else tmp_path / "out"
     start = ["--init-from", runs / source] if source else []
     assert message in refusal(capsys, "train", RECIPE_FILE, *start, "--out", out, *flags)
+
+
+def test_the_second_stage_refuses_a_dense_model(runs, tmp_path, capsys):
+    stage = f"{Path(__file__).parents[1]}/recipes/sparsify.py:sparse"
+    assert "is dense" in refusal(capsys, "train", stage, "--init-from", runs / "dense", "--out", tmp_path)
+    assert "is dense" in refusal(capsys, "plan", stage, "--gpus", 2048)
+
+
+def test_a_plans_command_keeps_what_was_added_to_the_source(runs, capsys):
+    start = [RECIPE_FILE, "--init-from", runs / "dense", "--indexer", "warm-up", *FLAGS, "--model.mtp"]
+    capsys.readouterr()
+    run("plan", *start, "--dtype", "float32", "--gpus", 1, "--top", 0, "--json")
+    (entry,) = json.loads(capsys.readouterr().out)["layouts"]
+    recipe, _ = parse("train", Options, [str(RECIPE_FILE), *shlex.split(entry["flags"])])
+    assert recipe.model == replace(SPARSE.model, mtp=True)
+
+
+def test_naming_the_default_mode_changes_no_setting(runs, tmp_path, caplog):
+    out = shutil.copytree(runs / "sparse", tmp_path / "out")
+    train(replace(DENSE, init_from=runs / "warm", indexer="train", steps=3), out)
+    assert "Changed: steps" in caplog.text and "Changed: indexer" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("source", "flags", "message"),
+    [
+        (None, FLAGS, None),
+        ("dense", [*FLAGS, "--indexer", "warm-up"], None),
+        ("warm", ["--indexer", "frozen"], None),
+        ("warm", ["--indexer", "warm-up"], "is sparse already"),
+        ("warm", ["--lora.rank", 2, "--indexer-weight", 2], "indexer_weight does nothing"),
+        (None, ["--indexer-weight", 2], "indexer_weight does nothing"),
+        (None, [*FLAGS, "--model.indexer.top-k", 16], "attention is dense in this run"),
+        (None, [*FLAGS, "--model.indexer.top-k", 1], "learn nothing"),
+        (None, [*FLAGS, "--indexer", "frozen"], "keys at random"),
+        (None, [*FLAGS, "--indexer", "warm-up"], "an untrained model"),
+    ],
+)
+def test_a_setting_that_comes_to_nothing_is_named(source, flags, message, runs, tmp_path, caplog):
+    start = ["--init-from", runs / source] if source else []
+    run("train", RECIPE_FILE, *start, "--out", tmp_path, "--stop-at", 1, "--data.global-batch", 1, *flags)
+    said = [
+        x.getMessage() for x in caplog.records if x.levelname == "WARNING" and "indexer" in x.getMessage()
+    ]
+    assert [message in line for line in said] == [True] * bool(message)
 
 
 def test_a_released_run_does_not_resume_as_a_sparse_one(tmp_path, monkeypatch):

@@ -83,7 +83,7 @@ def plan(argv: Sequence[str]) -> None:
     recipe, options = parse("plan", PlanOptions, argv)
     cluster = Cluster(load_gpu(options.gpu), options.network, options.headroom)
     cluster, source = _as_measured(cluster, options.network_file, argv)
-    recipe, default = with_initial_weights(recipe)[0], load_recipe(argv[0])
+    given, recipe, default = recipe, with_initial_weights(recipe)[0], load_recipe(argv[0])
     _check_nodes(recipe.layout, options.gpus, cluster.network)
     recipe, load = without_rollouts(recipe)
     if load and not any(re.match(r"--images\.", word) for word in argv):
@@ -108,7 +108,7 @@ def plan(argv: Sequence[str]) -> None:
             layout = _in_nodes(layout, cluster.network)
         chosen = replace(recipe, layout=layout, memory=prediction.memory)
         chosen = without_refused_graphs(chosen, options.gpus, gpu=True)
-        chosen = replace(chosen, model=default.model) if recipe.init_from else chosen
+        chosen = replace(chosen, model=given.model) if recipe.init_from else chosen
         flags = shlex.join([*options.for_train, *flags_between(default, chosen)])
         room = None if load else cache_room(planner.setting(prediction.layout, prediction.memory))
         more = {"cache": room and asdict(room), "flags": flags, "own": prediction is own}

@@ -157,7 +157,10 @@ def config_from_hf(raw: dict[str, Any]) -> K3Config:
     if raw.get("model_type") not in ("kimi_k3", "kimi_k31"):
         return _text_from_hf(with_released_keys(raw))
     _require(raw, "tie_word_embeddings", False)
-    text = _text_from_hf(_get(raw, "text_config", dict, REQUIRED))
+    inner = _get(raw, "text_config", dict, REQUIRED)
+    if raw.get("dsa_config") not in (None, inner.get("dsa_config")):
+        raise ConfigError("dsa_config is read only inside text_config; move it there")
+    text = _text_from_hf(inner)
     if raw["model_type"] == "kimi_k31" and not text.indexer:
         raise ConfigError('model_type is "kimi_k31", but text_config has no dsa_config; restore it')
     if not (vision := _get(raw, "vision_config", dict | None, None)):
@@ -220,7 +223,12 @@ def _text_from_hf(raw: dict[str, Any]) -> K3Config:
     if sorted(mla) != _layer_lists(config)["full_attn_layers"]:
         config = replace(config, mla_layers=tuple(sorted(n - 1 for n in mla)))
     sparse = _get(raw, "dsa_config", dict | None, None)
-    return config if sparse is None else replace(config, indexer=_indexer_from_hf(sparse, config))
+    if sparse is None:
+        return config
+    for key, *_ in _FIELDS["indexer"].values():
+        if raw.get(key) not in (None, sparse.get(key)):  # DeepSeek's configs have them there
+            raise ConfigError(f"{key} is read only inside dsa_config; move it there")
+    return replace(config, indexer=_indexer_from_hf(sparse, config))
 
 
 def _indexer_from_hf(raw: dict[str, Any], dense: K3Config) -> IndexerConfig:
