@@ -92,6 +92,7 @@ def test_a_run_resumes_under_another_layout(runs, tmp_path):
         ("warm", None, [*FLAGS, "--model.indexer.top-k", 4], "top_k is 4"),
         ("warm", None, [*FLAGS, "--model.mtp", "--model.indexer.mtp"], "mtp is True"),
         ("warm", None, ["--model.indexer.top-k", 0], "no flag takes that away"),
+        (None, "sparse", [], "Give that flag again"),
         (None, "dense", FLAGS, "it has dense attention"),
         ("warm", "sparse", [*FLAGS, "--model.indexer.top-k", 4], "top_k is 4"),
         ("warm", "sparse", ["--indexer", "frozen"], "indexer was train and is now frozen"),
@@ -191,6 +192,12 @@ def test_dpo_leaves_an_idle_mtp_layer_out_of_the_means(lora, tmp_path):
 def test_a_draft_model_trains_on_a_sparse_one(runs):
     found = trainer_of(draft_training(replace(DENSE, init_from=runs / "sparse"), 2)).step(1)
     assert found["grad_norm"] > 0 and "indexer_loss" not in found
+
+
+def test_a_sparse_mtp_layer_is_no_draft_model():
+    model = replace(SPARSE.model, mtp=True, indexer=replace(INDEXER, mtp=True))
+    with pytest.raises(ConfigError, match="export the model without --mtp"):
+        draft_training(replace(SPARSE, model=model), 2).build_model(Mesh())
 
 
 def test_qat_trains_the_indexer_too():

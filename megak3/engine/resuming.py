@@ -89,6 +89,11 @@ def outset(recipe: Recipe, out: Path) -> Outset:
         recipe = replace(recipe, model=checkpoint.config.with_extras_of(recipe.model))
         if "init_from" not in checkpoint.meta:
             warn(f"{out} resumes from its own step {checkpoint.step}; --init-from {source[0]} is not read")
+    elif began and recipe.model != checkpoint.config:  # now, or the recipe's own model would be sized first
+        raise ConfigError(
+            f"cannot resume {out}: --init-from {began[0]} is left out, so the model is another. "
+            "Give that flag again; the source need not exist any more"
+        )
     return Outset(recipe, None, began, from_step, record)
 
 

@@ -40,7 +40,10 @@ def _freeze_all_but_the_draft(first: Adapt | None, model: Model) -> None:
     if not (mtp and isinstance(mtp.mixer, GatedMLA)):
         raise ConfigError("draft training needs model.mtp, with GatedMLA as that layer's mixer")
     if isinstance(mtp.mixer, SparseMLA):
-        raise ConfigError("draft training unrolls dense attention, so it needs an MTP layer with no indexer")
+        raise ConfigError(
+            "draft training unrolls dense attention, so it needs an MTP layer with no indexer; "
+            "export the model without --mtp, and start from that export to get a new layer"
+        )
     model.train_only(mtp)
 
 
