@@ -39,10 +39,10 @@ TEXT = Study(
     (400, 60, 100),
 )
 COPYING = Study(
-    "k3-tiny --model.num-layers 2 --model.num-dense-layers 2",
+    "k3-tiny --model.num-layers 2 --model.num-dense-layers 2 --model.init-std 0.08",
     "--data.seq-len 96 --data.global-batch 16 --data.micro-batch 16 --data.whole-documents --dtype float32",
     "--model.indexer.top-k 8 --model.indexer.num-heads 4 --model.indexer.head-dim 16",
-    (400, 150, 100),
+    (1200, 200, 100),
 )
 
 
@@ -56,7 +56,7 @@ def megak3(log: Path, *words: object) -> None:
 def copying_corpus(out: Path) -> list[object]:
     """Its flags. The strings' lengths vary, so that no fixed distance finds the original."""
     draw, text, corpus = random.Random(0), out / "copying.txt", out / "copying"
-    strings = ("".join(draw.choices(string.ascii_letters, k=draw.randint(33, 46))) for _ in range(20_000))
+    strings = ("".join(draw.choices(string.ascii_lowercase, k=draw.randint(33, 46))) for _ in range(20_000))
     if not text.exists():
         text.write_text("".join(f"{x} {x}\n\n" for x in strings))
         flags = ["--tokenizer", "bytes", "--document", "paragraph", "--valid-fraction", 0.02]
