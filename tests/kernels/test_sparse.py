@@ -87,10 +87,10 @@ def way(request, monkeypatch):
     monkeypatch.setattr(attention, "gather_price", lambda heads: PRICES[request.param])
 
 
-def few_pairs_at_once(monkeypatch, pairs):
+def few_queries_at_once(monkeypatch, queries):
     pytest.importorskip("triton")
     for module in ("_fused", "_gathered", "paged"):
-        monkeypatch.setattr(f"megak3.kernels.sparse.{module}.GATHERED_PAIRS", pairs)
+        monkeypatch.setattr(f"megak3.kernels.sparse.{module}.GATHERED_PAIRS", 512 * queries)
 
 
 def check_attention(path, selection, widths, wide_output=False, sharp=1.0):
@@ -161,7 +161,7 @@ def test_selection_is_valid_whatever_the_scores(path):
 @pytest.mark.parametrize("way", PRICES, indirect=True)
 @pytest.mark.parametrize("first", [0, 9], ids=["whole row", "a rank's piece"])
 def test_attention(path, way, first, monkeypatch):
-    few_pairs_at_once(monkeypatch, 100)
+    few_queries_at_once(monkeypatch, 16)
     check_attention(path, random_selection(Packing([37, 1, 5, 14], path.device), first, 55, 6), SMALL)
 
 
@@ -180,14 +180,15 @@ def test_tiles_whose_logits_lie_far_apart(path):
 
 @pytest.mark.parametrize("top_k", [None, 6])
 def test_indexer_loss(path, top_k, monkeypatch):
-    few_pairs_at_once(monkeypatch, 100)
+    few_queries_at_once(monkeypatch, 16)
     row = Packing([40, 7, 1, 3], path.device, padding=[3])
     check_loss(
         path, random_selection(row, 33, 51, top_k) if top_k else Selection(row, 33, 51), SMALL, (4, 16)
     )
 
 
-def test_kept_mass(path):
+def test_kept_mass(path, monkeypatch):
+    few_queries_at_once(monkeypatch, 8)
     check_mass(path, random_selection(Packing([150, 9, 12], path.device, padding=[2]), 130, 171, 6), SMALL)
 
 
@@ -216,7 +217,7 @@ def check_paged(path, widths, index_widths, starts, counts, top_k, page):
 
 @pytest.mark.parametrize("top_k", [9, 100])
 def test_pages(path, top_k, monkeypatch):
-    few_pairs_at_once(monkeypatch, 40)
+    few_queries_at_once(monkeypatch, 4)
     check_paged(path, SMALL, (3, 16), [37, 2, 16], [1, 3, 2], top_k, 8)
 
 

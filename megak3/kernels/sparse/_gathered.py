@@ -14,7 +14,7 @@ from megak3.kernels.sparse import _gather_triton as kernels
 from megak3.kernels.sparse._select_triton import best
 from megak3.kernels.sparse.attention import key_widths
 from megak3.kernels.sparse.plan import GATHERED_PAIRS
-from megak3.kernels.sparse.selection import Keys, Selection
+from megak3.kernels.sparse.selection import Keys, Selection, queries_at_once
 
 
 def forward(
@@ -83,6 +83,13 @@ def attend_paged(up: Tensor, latents: Paged, index_keys: Paged, top_k: int, *blo
 
 
 def mass(q: Tensor, latents: Tensor, up: Tensor, selection: Selection, probes: Tensor) -> Tensor:
+    size = queries_at_once(
+        GATHERED_PAIRS, selection._replace(ids=None).reach() // 32
+    )  # only tiles' sums are kept
+    return torch.cat([_mass(q, latents, up, selection, some) for some in probes.split(size)])
+
+
+def _mass(q: Tensor, latents: Tensor, up: Tensor, selection: Selection, probes: Tensor) -> Tensor:
     absorbed, latents, logs = _absorbed(q[probes], latents, up), latents.contiguous(), []
     for keys in selection.keys(probes), selection._replace(ids=None).keys(probes):
         statistics = kernels.tile_statistics(absorbed, keys).zero_()

@@ -9,6 +9,7 @@ from megak3.kernels.sparse import reference
 from megak3.kernels.sparse.attention import key_widths, too_many
 from megak3.kernels.sparse.indexer import MOST_KEPT, SCORED_PAIRS
 from megak3.kernels.sparse.plan import GATHERED_PAIRS
+from megak3.kernels.sparse.selection import queries_at_once
 
 
 def paged_sparse_attention(
@@ -40,7 +41,7 @@ def paged_sparse_attention(
             return out
     from megak3.kernels.sparse._gathered import attend_paged
 
-    size = max(1, min(SCORED_PAIRS // latents.longest, GATHERED_PAIRS // top_k))
+    size = min(queries_at_once(SCORED_PAIRS, latents.longest), queries_at_once(GATHERED_PAIRS, top_k))
     blocks = zip(*(x.split(size) for x in (q, *index, sequences, positions)), strict=True)
     outs = [attend_paged(up, latents, index_keys, top_k, *block) for block in blocks]
     return torch.cat(outs) if len(outs) > 1 else outs[0]

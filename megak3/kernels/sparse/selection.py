@@ -69,7 +69,7 @@ class Selection(NamedTuple):
 
     def chunks(self, pairs: int, multiple: int = 1) -> Iterator["Selection"]:
         """Parts with room for so many pairs each, which bounds the memory that an op works in."""
-        size = max(1, pairs // self.reach() // multiple) * multiple
+        size = max(1, queries_at_once(pairs, self.reach()) // multiple) * multiple
         for first in range(self.first, self.stop, size):
             yield self.part(first, min(first + size, self.stop))
 
@@ -79,6 +79,11 @@ class Selection(NamedTuple):
             return Keys(token_places(self.row)[0], origins[queries].long(), counts[queries], self.reach())
         begin = (tokens[queries].long() - self.first) * self.top_k
         return Keys(self.ids.flatten(), begin, counts[queries].clamp_max(self.top_k), self.reach())
+
+
+def queries_at_once(pairs: int, keys: int) -> int:
+    """A query's own tensors take about as much room as 512 pairs, however few keys it has."""
+    return max(1, pairs // max(keys, 512))
 
 
 def kept_pairs(length: int, top_k: int) -> int:
