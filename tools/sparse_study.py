@@ -112,7 +112,7 @@ def plot(study: Study, args: argparse.Namespace) -> None:
     losses.set(title="Validation loss, nats per byte", xlabel="step of the second stage")
     divergence.set(title="The indexer's loss", xlabel="step; the warm-up is dotted", yscale="log")
     kept.set(title="Share of attention kept", xlabel="step; the warm-up is dotted", ylim=(0, 1))
-    losses.legend(fontsize=8)
+    figure.legend(fontsize=9, loc="outside upper center", ncols=3, frameon=False)
     figure.savefig(args.plot, dpi=110)
 
 
