@@ -253,6 +253,11 @@ def _indexer_from_hf(raw: dict[str, Any], dense: K3Config) -> IndexerConfig:
     return IndexerConfig(layers=None if own == mla else tuple(n - 1 for n in own), mtp=mtp, **fields)
 
 
+def dsa_layers(config: K3Config) -> list[int]:
+    """The sparse layers, counted from 1, with the MTP layer."""
+    return [n + 1 for n in range(config.num_layers + config.mtp) if config.is_sparse(n)]
+
+
 def stop_ids(raw: dict[str, Any]) -> list[int]:
     """`eos_token_id`, which is one id, a list of them, or null."""
     value = raw.get("eos_token_id")
@@ -297,9 +302,8 @@ def config_to_hf(config: K3Config) -> dict[str, Any]:
         "use_grouped_topk": True,
     }
     if config.indexer:
-        numbers = [n + 1 for n in range(config.num_layers + config.mtp) if config.is_sparse(n)]
         sizes = {key: value for key, value in write("indexer").items() if value is not None}
-        derived["dsa_config"] = {"dsa_layers": numbers} | sizes | _FIXED_INDEXER
+        derived["dsa_config"] = {"dsa_layers": dsa_layers(config)} | sizes | _FIXED_INDEXER
     return _FIXED | write("") | write("mla") | write("moe") | write("activation") | derived
 
 

@@ -16,7 +16,7 @@ from megak3.checkpoint.format import MANIFEST, Checkpoint, DamageError, some
 from megak3.checkpoint.load import cut, read_checkpoint
 from megak3.errors import CheckpointError, ConfigError
 from megak3.hf import names
-from megak3.hf.config import config_from_hf, in_hf_terms
+from megak3.hf.config import config_from_hf, dsa_layers, in_hf_terms
 from megak3.hf.kimi_linear import with_released_names
 from megak3.hf.shards import Spec, Stored, find_tensors, read_json
 from megak3.kernels import mxfp4
@@ -335,8 +335,7 @@ class HFWeights(Weights):
 
     def _check_indexers(self) -> None:
         """Now, since a recipe may add indexers: stored ones must not pass for its own, nor the reverse."""
-        config = self.config
-        named = [n + 1 for n in range(config.num_layers + config.mtp) if config.is_sparse(n)]
+        named = dsa_layers(self.config)
         stored = sorted({n + 1 for name in self.tensors if (n := names.indexer_layer(name)) is not None})
         if stored != named:
             said = f"dsa_config.dsa_layers is {named}" if named else "it has no dsa_config"

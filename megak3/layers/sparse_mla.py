@@ -56,7 +56,7 @@ class Indexer(Layer):
 class SparseMLA(GatedMLA):
     """A rank attends for its own tokens, with all heads, since those share each key that it gathers.
 
-    So tp does not split the weights, and only the latents and the indexer's keys go to other ranks.
+    So tp does not split the weights, and no head's queries or outputs go to other ranks.
     """
 
     ragged = True
