@@ -240,6 +240,36 @@ def test_our_code_gives_llama_cpps_logits_in_the_released_dtypes(tmp_path):
     assert (model(EXPECTED["input_ids"]).logits - EXPECTED["logits"]).abs().median() < 0.1
 
 
+def test_an_edit_that_our_code_would_ignore_is_refused_there_and_here(tmp_path):
+    trained_run(tmp_path / "run", SMALL)
+    export_hf(tmp_path / "run", out := tmp_path / "out")
+    clean = json.dumps(config_in(out))
+    for place, key, value in [
+        ("dsa_config", "index_rope_dim", 16),
+        ("dsa_config", "index_topk_freq", 4),
+        ("dsa_config", "indexer_use_fp8", True),
+        ("dsa_config", "index_k_norm_type", "rmsnorm"),
+        ("dsa_config", "index_norm_eps", 1e-3),
+        ("dsa_config", "index_topk", 0),
+        ("dsa_config", "dsa_layers", [1, 2, 3]),
+        ("text_config", "dsa_config", None),
+        ("text_config", "index_topk", 7),
+        ("text_config", "mla_use_nope", False),
+        ("text_config", "num_expert_group", 2),
+        ("text_config", "moe_router_activation_func", "softmax"),
+        ("top", "index_topk", 7),
+        ("top", "dsa_config", DSA),
+    ]:
+        top = json.loads(clean)
+        text = top["text_config"]
+        {"top": top, "text_config": text, "dsa_config": text["dsa_config"]}[place][key] = value
+        (out / "config.json").write_text(json.dumps(top))
+        with pytest.raises(ValueError, match=key):
+            loaded(out)
+        with pytest.raises(ConfigError, match=key):
+            open_weights(out)
+
+
 def test_padded_batches_generate_our_greedy_tokens(tmp_path, monkeypatch):
     trained_run(tmp_path / "run", SMALL)
     export_hf(tmp_path / "run", tmp_path / "out", dtype=torch.float64)

@@ -161,7 +161,9 @@ def config_from_hf(raw: dict[str, Any]) -> K3Config:
     if raw.get("dsa_config") not in (None, inner.get("dsa_config")):
         raise ConfigError("dsa_config is read only inside text_config; move it there")
     text = _text_from_hf(inner)
-    if raw["model_type"] == "kimi_k31" and not text.indexer:
+    if text.indexer:
+        _refuse_stray_sizes(raw, inner["dsa_config"])
+    elif raw["model_type"] == "kimi_k31":
         raise ConfigError('model_type is "kimi_k31", but text_config has no dsa_config; restore it')
     if not (vision := _get(raw, "vision_config", dict | None, None)):
         return text
@@ -225,10 +227,14 @@ def _text_from_hf(raw: dict[str, Any]) -> K3Config:
     sparse = _get(raw, "dsa_config", dict | None, None)
     if sparse is None:
         return config
-    for key, *_ in _FIELDS["indexer"].values():
-        if raw.get(key) not in (None, sparse.get(key)):  # DeepSeek's configs have them there
-            raise ConfigError(f"{key} is read only inside dsa_config; move it there")
+    _refuse_stray_sizes(raw, sparse)
     return replace(config, indexer=_indexer_from_hf(sparse, config))
+
+
+def _refuse_stray_sizes(outer: dict[str, Any], sparse: dict[str, Any]) -> None:
+    for key, *_ in _FIELDS["indexer"].values():
+        if outer.get(key) not in (None, sparse.get(key)):  # DeepSeek's configs have them there
+            raise ConfigError(f"{key} is read only inside dsa_config; move it there")
 
 
 def _indexer_from_hf(raw: dict[str, Any], dense: K3Config) -> IndexerConfig:

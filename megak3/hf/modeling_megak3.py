@@ -20,6 +20,21 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 CHUNK = 16  # tokens that KDA takes at a time
 QUERIES = 64  # tokens that the indexer selects for at a time
 LATENT_EPS = 1e-6  # the released code fixes it for MLA's two inner norms
+# Keys of which this code runs one value only.
+FIXED = {
+    "attention_bias": False,
+    "mla_use_nope": True,
+    "moe_router_activation_func": "sigmoid",
+    "num_expert_group": 1,
+    "topk_group": 1,
+    "topk_method": "noaux_tc",
+}
+FIXED_INDEXER = {
+    "index_k_norm_type": "layernorm",
+    "index_rope_dim": 0,
+    "index_topk_freq": 1,
+    "indexer_use_fp8": False,
+}
 
 
 class K3TextConfig(PretrainedConfig):
@@ -198,6 +213,31 @@ def sparse_layers(config: K3TextConfig) -> list[int]:
     return config.dsa_config["dsa_layers"] if getattr(config, "dsa_config", None) else []
 
 
+def check_config(whole: PretrainedConfig) -> None:
+    """A config may have been edited, and no key must seem to act that this code never reads."""
+    text = whole.get_text_config()
+    sparse, fixed = getattr(text, "dsa_config", None) or {}, {"index_norm_eps": text.rms_norm_eps}
+    for keys, rules in (vars(text), FIXED), (sparse, FIXED_INDEXER | fixed):
+        for key, value in rules.items():
+            if keys.get(key) not in (None, value):
+                raise ValueError(f"{key} is {keys[key]!r}, but this code runs only {value!r}")
+    if (getattr(whole, "dsa_config", None) or sparse) != sparse:
+        raise ValueError("dsa_config is read only inside text_config; move it there")
+    if not sparse:
+        if whole.model_type == "kimi_k31":
+            raise ValueError('model_type is "kimi_k31", but text_config has no dsa_config; restore it')
+        return
+    if any(getattr(outer, "index_topk", None) not in (None, sparse["index_topk"]) for outer in (whole, text)):
+        raise ValueError("index_topk is read only inside dsa_config; move it there")
+    if sparse["index_topk"] < 1:
+        raise ValueError(f"index_topk={sparse['index_topk']} must be at least 1")
+    mla = text.linear_attn_config["full_attn_layers"]
+    if any(n not in (*mla, text.num_hidden_layers + 1) for n in sparse["dsa_layers"]):
+        raise ValueError(
+            f"dsa_layers is {sparse['dsa_layers']}; it must name some of full_attn_layers, {mla}"
+        )
+
+
 class Indexer(nn.Module):
     def __init__(self, config: K3TextConfig) -> None:
         super().__init__()
@@ -370,6 +410,7 @@ class K3PreTrainedModel(PreTrainedModel):
     def __init__(self, config: PretrainedConfig) -> None:
         if getattr(config, "megak3_architecture", None):
             raise ValueError("a recipe changed this model's layers, so only megak3 runs it, with --recipe")
+        check_config(config)
         super().__init__(config)
 
     @classmethod
