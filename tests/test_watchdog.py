@@ -4,10 +4,12 @@ import os
 import re
 import signal
 import socket
+import subprocess
 import threading
 import time
 from dataclasses import dataclass, replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -200,6 +202,16 @@ def test_a_stopped_ranks_stack_is_read_before_it_runs_on(tmp_path):
         CONTEXT.Process(target=_stop_among_threads, args=(tmp_path, rank), daemon=True).start()
     for rank in range(8):
         assert "in stop\n" in stacks_of(tmp_path, f"stacks_{rank}.txt")
+
+
+def test_the_verdict_is_kept_if_the_rank_is_reaped_between_two_signals(tmp_path, monkeypatch):
+    (rank := subprocess.Popen(["true"])).wait()
+    monkeypatch.setattr(sentry.os, "getppid", lambda: rank.pid)
+    monkeypatch.setattr(sentry, "select", SimpleNamespace(select=lambda *_: ([], [], [])))
+    board = bytearray(sentry.FOLDER.stop)
+    board[sentry.FOLDER], board[sentry.RANK] = sentry.padded(tmp_path, sentry.FOLDER), sentry.padded(3)
+    sentry._watch(bytes(board), rank.pid, timeout=1, start_up=1, tick=1, grace=1)
+    assert "rank 3" in (tmp_path / "stacks_3.txt").read_text()
 
 
 def test_waiting_for_a_rank_that_is_at_work_is_no_hang(tmp_path):

@@ -96,12 +96,14 @@ def _watch(board: mmap.mmap, pid: int, timeout: float, start_up: float, tick: fl
         )
         if not lives(grace):  # the other ranks write down what they wait for while it is still there
             return
-    _ask_for_stacks(pid)
+    with suppress(ProcessLookupError):  # the first signal may be the end of it
+        _ask_for_stacks(pid)
     stacks = b""
     while select.select([0], [], [], 2)[0] and (text := os.read(0, 1 << 20)):
         stacks += text
     if os.getppid() == pid:
-        os.kill(pid, signal.SIGKILL)
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
     if verdict:
         keep_stacks(Path(read(FOLDER)), read(RANK), verdict, stacks)
 
