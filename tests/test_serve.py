@@ -460,3 +460,17 @@ def test_a_template_is_not_shown_hidden_tools_nor_given_its_own_variables(tmp_pa
         for key, value in {"documents": [{"text": "x"}], "add_generation_prompt": False}.items():
             reply = call(server.url, CHAT, body | {"chat_template_kwargs": {"style": "terse", key: value}})[1]
             assert reply["error"]["param"] == f"chat_template_kwargs.{key}"
+
+
+def test_a_misspelt_template_variable_is_refused_beside_a_good_one(tmp_path):
+    with_template(tmp_path, opening="{{ style }}{{ persona }}")
+    engine, tokenizer = ScriptedEngine(lambda _: [1]), load_tokenizer(tmp_path)
+
+    def ask(**kwargs):
+        return call(server.url, CHAT, {"messages": HI, "max_tokens": 1, "chat_template_kwargs": kwargs})
+
+    with serving(engine, Served(tokenizer)) as server:
+        assert ask(style="terse ", persona="pirate", thinking=False, other=None)[0] == 200
+        assert tokenizer.decode(engine.requests[0].prompt).endswith("terse pirate")
+        status, reply = ask(style="terse ", person="pirate")
+        assert (status, reply["error"]["param"]) == (400, "chat_template_kwargs.person")

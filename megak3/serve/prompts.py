@@ -1,6 +1,7 @@
 """A request's text, conversation and images, to tokens. What is too large is refused before it costs much."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -67,6 +68,8 @@ def chat_prompt(body: ChatBody, served: Served, limit: int) -> Prompt:
     if conversation.tool_choice == "none" and not isinstance(form, Xtml):
         messages = [replace(message, tools=()) for message in conversation.messages]
         conversation = replace(conversation, messages=messages, tools=(), tool_choice=None)
+    if conversation.chat_template_kwargs and not isinstance(form, Xtml):
+        _check_variables(conversation, served.tokenizer)
     segments = form.render(conversation, notes, prompt=True)
     for note in notes:
         if note.startswith(_LOST) and not note.endswith(_BY_DESIGN):
@@ -128,6 +131,16 @@ def _effort(body: ChatBody, default: str | None) -> str | None:
             if first != second:
                 raise ApiError(f"`{name}` contradicts `{other}`; send one", name)
     return next(iter(efforts.values()), default if all(thinks.values()) else None)
+
+
+def _check_variables(conversation: Conversation, tokenizer: Tokenizer) -> None:
+    """Rendering notes only whether all of them together are left out."""
+    words = set(re.findall(r"\w+", " ".join(tokenizer.chat_templates.values())))
+    for key in conversation.chat_template_kwargs:
+        if key not in words:
+            param = f"chat_template_kwargs.{key[:60]}"
+            problem = f"the chat template leaves out `{param}`; check its spelling, or leave it out"
+            raise ApiError(problem, param, code="unsupported_parameter")
 
 
 def _check_text(text: str, tokenizer: Tokenizer, limit: int, param: str) -> None:
