@@ -14,6 +14,8 @@ import megak3
 from megak3.cli import main
 from megak3.data import load_tokenizer
 from megak3.data.pictures import patches, read_pictures
+from megak3.hf import open_weights
+from megak3.model import LoraConfig
 from megak3.posttrain import Prompt
 from tests.equivalence import MICRO, RECIPE
 from tests.ranks import run_ranks
@@ -107,6 +109,14 @@ def test_bad_flags_are_refused(folder, capsys):
         assert message in refusal(
             capsys, "generate", folder / "hf", "--tokenizer", "bytes", "--prompt", "a", *flags
         )
+
+
+def test_packed_is_refused_for_an_adapter_whose_base_is_not(folder, tmp_path, capsys):
+    config = open_weights(folder / "run").config
+    recipe = replace(RECIPE, model=config, steps=1, init_from=folder / "run", lora=LoraConfig(rank=2))
+    megak3.train(recipe, tmp_path)
+    flags = ["--tokenizer", "bytes", "--prompt", "a", "--max-tokens", 1, "--packed"]
+    assert "needs MXFP4 experts" in refusal(capsys, "generate", tmp_path, *flags)
 
 
 def test_another_tokenizer_than_the_models_gets_a_warning(folder, tmp_path, caplog):

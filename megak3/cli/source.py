@@ -57,7 +57,13 @@ def loader_of(
     block, adapt = load_composition(recipe)
     if not (draft or adapt):  # `adapt` may expect that layer
         weights.drop_mtp()
-    if packed and not isinstance(weights, Merged):  # an adapter's base stays as it was in training
+    if packed and isinstance(weights, Merged):  # an adapter's base stays as it was in training
+        if not weights.lora.packed:
+            raise ConfigError(
+                f"--packed needs MXFP4 experts, and the base of {source} has none; leave it out, "
+                "or merge the adapter with `megak3 export --mxfp4`"
+            )
+    elif packed:
         if block is not k3_block or adapt:
             raise ConfigError("--packed is for stock K3, and --recipe changes the model; leave it out")
         if not is_packed(weights):
