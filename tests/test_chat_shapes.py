@@ -164,6 +164,9 @@ def test_every_file_gives_the_tokens_of_jsonl(tmp_path, monkeypatch):
         ({"messages": exchange(), "tool_choice": {"function": {"name": "f"}}}, "`tool_choice`"),
         ({"prompt": "a", "completion": "b", "label": False}, "`label`"),
         ({"prompt": "a", "completion": "b", "label": 0}, "`label`"),
+        ({"prompt": "a", "completion": "b", "label": "FALSE"}, "`label`"),
+        ({"prompt": "a", "completion": "b", "label": "0"}, "`label`"),
+        ({"prompt": str([USER]), "completion": "b"}, "as Python prints them"),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, "--pairs"),
         ({"question": "Capital?", "answer": ["Paris", "paris"]}, "2 texts for one assistant message"),
     ],
@@ -183,6 +186,7 @@ def test_what_cannot_be_learned_as_meant_is_refused_by_name(record, named, tmp_p
         ({"messages": exchange(tool_calls=[call("f", {}, rank=1)])}, "call's `rank`"),
         ({"messages": exchange(reasoning="x"), "thinking": False}, "`reasoning_content`"),
         ({"messages": exchange(), "chat_template_kwargs": {"mood": 1}}, "mood"),
+        ({"messages": exchange(), "thinking": True, "chat_template_kwargs": {"thinking": False}}, "another"),
         ({"messages": [USER | {"weight": 1}, exchange()[1]]}, "only the assistant's turns"),
         ({"messages": exchange(answer="")}, "an empty reply"),
         ({"messages": exchange(None)}, "a user message is empty"),
@@ -304,6 +308,20 @@ def test_pairs_of_plain_texts_of_equal_sides_and_in_thinking_mode(tmp_path, capl
         ({"prompt": "a", "chosen": "b", "rejected": ["c", "d"]}, "2 texts"),
         ({"chosen": exchange("a"), "rejected": exchange("b")}, "the same up to a reply"),
         ({"chosen": "Yes", "rejected": "No"}, "no `prompt`"),
+        ({"chosen": "It is", "rejected": "It was", "system": "Be brief."}, "--ignore system"),
+        ({"prompt": "Hi", "chosen": str(exchange()), "rejected": "c"}, "as Python prints them"),
     ]:
         with pytest.raises(DataError, match=message):
             prepared(tmp_path, [row], pairs=True)
+
+
+def test_a_pair_of_weight_zero_is_left_out(tmp_path):
+    pair, texts = {"prompt": "a", "chosen": "b", "rejected": "c"}, {"chosen": "It is", "rejected": "It was"}
+    rows = [pair | {"weight": 0}, texts | {"weight": 0}, pair | {"weight": 1}, texts | {"weight": 1}]
+    assert prepared(tmp_path, rows, pairs=True) == prepared(tmp_path, [pair, texts], pairs=True)
+
+
+def test_a_table_of_conversations_with_two_columns_of_one_name_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,response,response\nHi,one,two\n")
+    with pytest.raises(DataError, match="more than one column 'response'"):
+        prepared(tmp_path, tmp_path / "a.csv", skip_bad=True)

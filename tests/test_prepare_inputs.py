@@ -40,6 +40,8 @@ SAME = {
     "semicolons.csv": ("CSV", CSV.replace(b"id,", b"id;").replace(b',"', b';"').replace(b"3,", b"3;")),
     "a.tsv.gz": ("CSV", gzip.compress('text\tid\n"one, ""two"""\t1\n"a;b\tc\nd"\t2\né\t3'.encode())),
     "export": ("CSV", CSV),
+    "spaced.csv": ("CSV", CSV.replace(b"id,", b"id, ").replace(b',"', b', "').replace(b"3,", b"3, ")),
+    "joined.csv": ("CSV", CSV.replace(b"3,", b'\xef\xbb\xbf"id",text\nid,text\n3,')),
 }
 
 
@@ -273,3 +275,16 @@ def test_images_are_turned_as_pillow_turns_them(kind, orientation):
     data = saved(kind, exif=exif)
     ImageOps.exif_transpose(Image.open(io.BytesIO(data))).save(upright := io.BytesIO(), "BMP")
     assert np.array_equal(pixels_of(data), pixels_of(upright.getvalue()))
+
+
+@pytest.mark.parametrize("last", [b"4\td", b'4\t5"\tx'])
+def test_the_lines_that_a_stray_quote_swallows_are_named(run, capsys, last):
+    assert run({"a.tsv": b'id\ttext\n1\ta\n2\t"b\n3\tc\n' + last}, skip_bad=True) == as_bytes(["a"])
+    said = capsys.readouterr().err
+    assert "a.tsv, line 3: " in said and "one record of all lines up to 5" in said
+
+
+def test_a_document_flag_that_meets_no_text_file_is_named(run, capsys):
+    for files, said in [({"a.jsonl": jsonl(TEXTS)}, True), ({"a.jsonl": jsonl(TEXTS), "b.md": b"b"}, False)]:
+        run(files, document="line")
+        assert ("--document line was not used" in capsys.readouterr().out) == said

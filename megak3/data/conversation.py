@@ -4,6 +4,7 @@ Reading a key takes it out of a copy of its record or message, so whatever is le
 """
 
 import json
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -32,6 +33,9 @@ _ROLES = {
 }
 _WEIGHTS = ("weight", "train", "training", "trainable", "loss", "loss_mask", "step_loss_mask")
 _UNSUPPORTED = ("audio", "audios", "video", "videos", "documents", "mask", "train_detail", "kto_tag")
+_PRINTED_TURNS = re.compile(  # what pandas and `datasets` put into a CSV cell
+    rf"(?=.*'(role|from)': '({'|'.join(_ROLES)})')\[\{{'\w+': .*\}}\]", re.DOTALL
+)
 
 
 @dataclass(frozen=True)
@@ -133,7 +137,8 @@ class RecordReader:
                 f"it has no `messages`, `conversations`, `instruction` or `prompt`, only {self._keys[:12]}; "
                 "leave out --chat for plain text"
             )
-        if self.fields.left.get("label") in (False, "false"):  # 0 equals False
+        label = self.fields.left.get("label")
+        if decoded(label.lower() if isinstance(label, str) else label) == 0:  # as False does
             raise DataError("its `label` marks a bad reply; to learn it all the same, pass --ignore label")
         (conversation,) = self.around(turns)
         if not any(message.role == "assistant" for message in conversation.messages):
@@ -197,6 +202,8 @@ class RecordReader:
         fields, kwargs = self.fields, Fields(self.fields.take("chat_template_kwargs", kind=dict) or {})
         for key in ("thinking", "enable_thinking", "reasoning_effort", "thinking_effort"):
             if key in kwargs.left and key not in self._ignore:
+                if fields.left.get(key, kwargs.left[key]) != kwargs.left[key]:
+                    self.notes.append(f"its `{key}` is not read, since `chat_template_kwargs` has another")
                 fields.left[key] = kwargs.left.pop(key)
         thinking = fields.take("thinking", "enable_thinking", kind=bool)
         effort = (fields.take("reasoning_effort", "thinking_effort", kind=str) or "").lower() or None
@@ -332,6 +339,8 @@ def prompt_of(
 def as_turns(value: Any, role: str) -> list[Json]:
     """A column's text as one message of this role, or the messages that it holds."""
     inner = decoded(value)
+    if isinstance(value, str) and value.startswith("[{'") and _PRINTED_TURNS.fullmatch(value):
+        raise DataError(f"{shown(value)} is messages as Python prints them; save them as JSON or Parquet")
     items = inner if isinstance(inner, list) else [inner]
     # A text may itself be JSON that has a `from` or a `role`.
     turns = [x for x in items if isinstance(x, dict) and {"role", "from"} & set(x)]

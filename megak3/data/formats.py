@@ -109,7 +109,17 @@ def csv_rows(path: Path, text: TextIO, field: str | None, longest: int) -> Rows:
             f"{path} is a table with {'more than one' if field in header else 'no'} column {field!r}; "
             f"choose one of {header[:12]} with --field, or read it whole with --format text"
         )
-    rows = csv.reader(chain(["\n"] * (skipped + 1), lines), delimiter=delimiter, strict=True)
+    if not field and (twice := [x for x in header if x and header.count(x) > 1]):
+        raise Misread(f"{path} is a table with more than one column {twice[0]!r}; rename or remove one")
+    spaced = 0 < first.count(delimiter) == first.count(delimiter + " ")  # as in `id, text`
+    rest = chain(["\n"] * (skipped + 1), lines)
+    rows = csv.reader(rest, delimiter=delimiter, strict=True, skipinitialspace=spaced)
+
+    def bad(problem: str) -> DataError:
+        if rows.line_num == number:
+            return DataError(problem)
+        return Damaged(f"{problem}. A quote makes this one record of all lines up to {rows.line_num:,}")
+
     while True:
         number = rows.line_num + 1
         try:
@@ -117,12 +127,14 @@ def csv_rows(path: Path, text: TextIO, field: str | None, longest: int) -> Rows:
         except StopIteration:
             return
         except csv.Error as error:
-            yield number, DataError(f"it is not CSV ({error}); put cells in quotes, and double their own")
+            yield number, bad(f"it is not CSV ({error}); put cells in quotes, and double their own")
             continue
         if not any(cell.strip() for cell in row):
             continue
+        if len(header) > 1 and [cell.strip('\ufeff" ') for cell in row] == header:  # `cat` repeats it
+            continue
         if len(row) != len(header):
-            yield number, DataError(f"it has {len(row)} cell(s), and the header {len(header)}")
+            yield number, bad(f"it has {len(row)} cell(s), and the header {len(header)}")
         else:
             yield number, {key: x for key, x in zip(header, row, strict=True) if x or key == field}
 

@@ -21,13 +21,18 @@ _SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")  # as in Anthropic's HH
 
 
 def read_pair(reader: RecordReader) -> Sequence[Conversation] | tuple[str, str, str]:
-    """The chosen and the rejected conversation; or for plain texts, their common start and their ends."""
+    """The chosen and the rejected conversation; or for plain texts, their common start and their ends.
+
+    A record of weight 0 has neither.
+    """
     fields, keys = reader.fields, list(reader.fields.left)
     if isinstance(fields.left.get("input"), dict):  # OpenAI's
         fields.left |= fields.take("input")
     sides = [fields.take(*names) for names in (CHOSEN, REJECTED)]
     if None in sides:
         raise DataError(f"it needs a `chosen` and a `rejected`, and has only {keys[:12]}")
+    if fields.weight() is False:
+        return []
     if all(isinstance(side, str) for side in sides) and _is_transcript(fields.left.get("prompt")):
         said = fields.take("prompt")
         joint = "" if said.rstrip().endswith("Assistant:") else "\n\nAssistant: "
@@ -40,7 +45,12 @@ def read_pair(reader: RecordReader) -> Sequence[Conversation] | tuple[str, str, 
         if not all(isinstance(side, str) for side in sides):
             raise DataError("it has no `prompt`, and its `chosen` and `rejected` do not both begin with one")
         reader.notes.append("a pair of texts with no `prompt` is taken as plain text, with no chat format")
+        others = fields.unread()
         reader.around()
+        if lost := " ".join(key for key in others if key not in fields.left):
+            raise DataError(
+                f"plain texts have no place for `{lost}`; add a `prompt`, or pass --ignore {lost}"
+            )
         start = sides[0][: common_length(*sides)]
         start = start if sides[0] == sides[1] else re.sub(r"\s?\S*\Z", "", start)  # whole words
         if not start:

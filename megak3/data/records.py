@@ -287,7 +287,9 @@ def _rendered(chat: ChatFormat, reader: RecordReader, pairs: bool) -> list[list[
         found = [[Segment(pair[0]), Segment(text, True), end] for text in pair[1:]]
     else:
         found = [chat.render(conversation, reader.notes) for conversation in chat.alike(pair)]
-    if pairs and found[0] == found[1]:
+    if not found:
+        reader.notes.append("a pair with a `weight` of 0 counts as empty")
+    elif pairs and found[0] == found[1]:
         reader.notes.append("a pair whose two sides are the same counts as empty")
     elif not any(segment.trained for segment in found[0]):
         reader.notes.append("a conversation in which no reply is to be learned counts as empty")
