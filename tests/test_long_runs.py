@@ -18,10 +18,13 @@ import torch.distributed as dist
 
 from megak3 import CheckpointConfig, EvalConfig, train
 from megak3.checkpoint import Checkpoint, checkpoints_in, files
+from megak3.cli.recipe_flags import parse
+from megak3.cli.train import Options
 from megak3.engine import clock, stopping
 from megak3.engine.objective import NextToken
 from megak3.errors import CheckpointError, ConfigError
 from megak3.hf import export_hf
+from megak3.model import LoraConfig
 from tests.micro_recipe import quick
 from tests.ranks import run_ranks
 from tests.runs import assert_same_run, metrics, record, saved_steps, stored_state
@@ -274,3 +277,43 @@ def test_a_long_step_or_validation_that_does_finish_is_saved_too(tmp_path, every
     run_ranks(2, train_impatiently, slow, tmp_path, timeout=90)
     assert (saved_steps(tmp_path), record(tmp_path)["ended"]) == (steps, "signal")
     assert len(metrics(tmp_path)) == steps[-1]
+
+
+def test_model_flags_that_a_source_overrules_are_named(runs, caplog):
+    start = ["k3-tiny", "--init-from", str(runs / "begun")]
+    parse("train", Options, [*start, "--model.mtp", "--model.no-draft", "--model.indexer.top-k", "4"])
+    assert not caplog.messages
+    parse("train", Options, [*start, "--model.hidden-size=96", "--model.no-mtp"])
+    assert "do nothing: --model.hidden-size --model.no-mtp" in caplog.text
+
+
+def test_mtp_settings_that_have_no_effect_are_named(tmp_path, caplog):
+    def run(name, source=None, **model):
+        caplog.clear()
+        recipe = replace(RECIPE, model=replace(RECIPE.model, **model), mtp_weight=0.5, init_from=source)
+        train(replace(recipe, steps=1), tmp_path / name)
+        return caplog.text
+
+    assert "mtp_weight does nothing" in run("plain")
+    assert not run("draft", mtp=True, draft=True)
+    assert "has fc_delta, and keeps it" in run("again", tmp_path / "draft", mtp=True)
+
+
+def test_a_source_that_now_leads_elsewhere_is_named(runs, tmp_path, caplog):
+    (link := tmp_path / "latest").symlink_to(runs / "begun")
+    for steps in (1, 2):
+        train(replace(RECIPE, init_from=link, steps=steps), tmp_path / "out")
+    assert "not read" not in caplog.text
+    link.unlink()
+    link.symlink_to(runs / "unbroken")
+    train(replace(RECIPE, init_from=link, steps=2), tmp_path / "out")
+    assert f"is now {runs / 'unbroken'}, which is not read" in caplog.text
+
+
+def test_lora_names_a_base_that_its_run_will_delete_and_a_changed_freeze(runs, tmp_path, caplog):
+    for name in ("unbroken", "begun"):
+        recipe = replace(RECIPE, init_from=runs / name, lora=LoraConfig(2), stop_at=1)
+        train(recipe, tmp_path / name)
+        assert ("it will delete" in caplog.text) == (name == "begun")
+    with pytest.raises(ConfigError, match=r"freeze was \[\] and is now"):
+        train(replace(recipe, freeze=("*.experts.*",)), tmp_path / "begun")

@@ -14,6 +14,7 @@ from megak3.engine.initial import with_initial_weights
 from megak3.errors import CheckpointError, ConfigError
 from megak3.hf import export_hf, import_hf, open_weights
 from tests import micro_recipe
+from tests.test_chat_template import BRACKETS, CHATML, saved
 from tests.test_data_tokenizer import AWKWARD, MERGES, write_tiktoken
 from tests.test_hf import config_in, trained_run, variant
 from tests.test_transformers import KIMI_LINEAR, transformers
@@ -139,3 +140,25 @@ def test_llama_cpp_gets_the_layout_that_its_converter_reads(base, tmp_path):
     assert config_in(out)["architectures"] == ["KimiK3ForConditionalGeneration"]
     assert config_in(out)["text_config"]["eos_token_id"] == 259
     assert open_weights(out).tensors.keys() == open_weights(tmp_path / "run").tensors.keys()
+
+
+def test_plain_text_leaves_a_model_the_template_that_it_learned(tmp_path):
+    saved(own := tmp_path / "own", BRACKETS)
+    (other := shutil.copytree(own, tmp_path / "other")).joinpath("chat_template.jinja").write_text(CHATML)
+    (tmp_path / "a.txt").write_text("Hello. " * 40)
+    flags = ["--tokenizer", str(other), "--eos", "<|im_end|>", "--out", f"{tmp_path}/text"]
+    main(["prepare", f"{tmp_path}/a.txt", *flags])
+    fine_tuned(None, tmp_path, own)
+    data = replace(QUICK.data, train=(str(tmp_path / "text"),))
+    megak3.train(replace(QUICK, data=data, init_from=tmp_path / "sft"), tmp_path / "more")
+    export_hf(tmp_path / "more", tmp_path / "out")
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "out", trust_remote_code=True)
+    assert theirs.apply_chat_template(CHAT["messages"], tokenize=False) == "<s>[INST] Hi [/INST] Hello.</s>"
+
+
+def test_the_context_length_grows_with_a_stage_that_is_added_later(base, tmp_path):
+    source = shutil.copytree(base, tmp_path / "source")
+    (source / "config.json").write_text(json.dumps(config_in(base) | {"max_position_embeddings": 20}))
+    megak3.train(recipe := replace(QUICK, init_from=source), tmp_path / "run")
+    megak3.train(replace(recipe, steps=2, curriculum=(megak3.Stage(after=1, seq_len=32),)), tmp_path / "run")
+    assert open_weights(tmp_path / "run").config.max_positions == 32

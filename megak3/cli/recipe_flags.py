@@ -1,18 +1,21 @@
 """Parses `RECIPE [flags]`, where the recipe gives the default of every flag."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, TypeVar
 
 import tyro
 
 from megak3.cli.guards import check_paths
+from megak3.data.agreement import warn
 from megak3.engine.recipe import CODE_FIELDS, Recipe
 from megak3.errors import ConfigError
 from megak3.layers import IndexerConfig
 from megak3.recipes import BUILT_IN, load_recipe
 
 Options = TypeVar("Options")
+_FROM_THE_SOURCE = re.compile(r"--model\.(?!(mtp|draft|no[-_]draft)$|indexer\.|vision)[\w.-]+")
 
 
 def parse(command: str, options: type[Options], argv: Sequence[str]) -> tuple[Recipe, Options]:
@@ -57,6 +60,9 @@ def parse(command: str, options: type[Options], argv: Sequence[str]) -> tuple[Re
             "--init-from brings the model's indexer with it, if it has one, and no flag takes that away; "
             "give a --model.indexer.top-k above 0, or leave out the --model.indexer flags"
         )
+    if flags.recipe.init_from and (idle := [x[0] for x in map(_FROM_THE_SOURCE.match, argv) if x]):
+        # They repeat the recipe's values, so the comparison above cannot see them.
+        warn(f"--init-from brings the model's config with it, so these do nothing: {' '.join(idle)}")
     return Recipe(**vars(flags.recipe) | code), flags.own
 
 

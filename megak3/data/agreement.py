@@ -98,7 +98,10 @@ def _compare(first: Path, second: Path, advice: str, flag: str, allowed: bool) -
             "`megak3 prepare --eos TOKEN` chooses the end-of-text token"
         )
     if not difference and len({_template(ours), _template(theirs)} - {None}) > 1:
-        warn(f"{first} and {second} have different chat templates; an export carries its chat corpus's")
+        warn(
+            f"{first} and {second} have different chat templates; an export carries its chat corpus's, "
+            "or after plain text its source's"
+        )
 
 
 def difference_of(first: Tokenizer, second: Tokenizer) -> str | None:

@@ -68,7 +68,7 @@ class FeedSettings(Protocol):
 class Feed(Protocol):
     """All ranks of a data-parallel replica must get the same micro-batches, and all replicas as many.
 
-    A feed may also have `metrics`, `valid_sets`, `stop` and `check_resume`, as `TextFeed` does.
+    A feed may also have `metrics`, `valid_sets`, `stop`, `chat` and `check_resume`, as `TextFeed` does.
     `attach(directory)` shows it the run directory, and a step after which it is `idle` changes no weight.
     `borrow(spare)` gives it the trainer's `SpareMemory`, to close when it is closed itself.
     """
@@ -140,6 +140,11 @@ class TextFeed:
         """The ids that end its documents and its conversations' turns, so that exports can stop there."""
         corpora = [self._corpora[prefix] for prefix in self._trained]
         return last_ids((x.tokenizer_dir, x.is_chat) for x in corpora if x.tokenizer_dir)
+
+    @property
+    def chat(self) -> bool:
+        """Whether it trains on any conversations."""
+        return any(self._corpora[prefix].is_chat for prefix in self._trained)
 
     def train(self, step: int) -> list[Batch]:
         if self._records is None:

@@ -15,6 +15,7 @@ from megak3.engine import lora
 from megak3.engine.health import Health, weights_rms
 from megak3.engine.indexers import indexer_warnings
 from megak3.engine.initial import bias_warning, with_initial_weights
+from megak3.engine.recipe import Recipe
 from megak3.engine.record import changes, describe_launch, settings_of, write_record
 from megak3.engine.resuming import Meta, Outset, rate_change, refuse_late_skips, skipping, with_warmup_held
 from megak3.engine.trainer import Trainer
@@ -68,6 +69,8 @@ class History:
             self.warn(warning)
         if self.recipe.memory.offload_for_generation and not hasattr(self.trainer.feed, "borrow"):
             self.warn("memory.offload_for_generation does nothing, since this recipe does not generate")
+        if self.recipe.mtp_weight not in (0, Recipe.mtp_weight) and not self.recipe.model.mtp and not meta:
+            self.warn("mtp_weight does nothing, since the model has no MTP layer; --model.mtp adds one")
         if skip := self.recipe.recovery.skip:
             self.warn(f"Leaving out batches {' '.join(skip)}")
         launch = {name: self.record[name] for name in ("started", "command", "ranks")}
@@ -140,7 +143,8 @@ class History:
     def _side_files(self) -> Files:
         feed, weights, eos = self.trainer.feed, self.outset.weights, self.recipe.model.eos_token_id
         model = weights.files_dir if weights else self.recipe.tokenizer_dir
-        return run_files(model, feed.tokenizer_dir, getattr(feed, "stop", ()), eos)
+        stops, chat = getattr(feed, "stop", ()), getattr(feed, "chat", True)
+        return run_files(model, feed.tokenizer_dir, stops, eos, chat=chat)
 
     def _restore(self, step: int | None, weights: Weights | None) -> Meta | None:
         trainer, directory = self.trainer, self.directory
@@ -149,7 +153,8 @@ class History:
         try:
             meta = directory.resume(trainer.state_for, self._refuse_changes, step=step)
         except MismatchError as error:
-            raise error if error.kind == "weight" else self._other_optimizer(error) from None
+            other_model = error.kind == "weight" and not self.recipe.lora.rank  # `freeze` removes adapters
+            raise error if other_model else self._other_optimizer(error) from None
         if meta:
             self.step, self.skipped = meta["step"], meta["skipped"]
             if weights:
@@ -171,6 +176,8 @@ class History:
         if check := getattr(self.trainer.feed, "check_resume", None):
             check(meta["identity"], meta["feed"])
         changed = list(changes(meta["identity"], self.identity))
+        if self.recipe.init_from:  # it follows the longest row
+            changed = [x for x in changed if not x.startswith("model.max_positions ")]
         if LABEL_IN_META not in meta:
             self.warn(unlabelled(self.directory.path, self.label))
         elif other := differences(label_from_json(meta[LABEL_IN_META], self.directory.path), self.label):

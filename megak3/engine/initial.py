@@ -8,6 +8,7 @@ from megak3.engine.indexers import check_indexer, check_mode
 from megak3.engine.recipe import Recipe
 from megak3.errors import ConfigError
 from megak3.hf import Weights, open_weights
+from megak3.hf.weights import warn
 from megak3.layers.moe import Router
 from megak3.model import Architecture, Model
 from megak3.model.label import Label
@@ -24,6 +25,11 @@ def with_initial_weights(recipe: Recipe) -> tuple[Recipe, Weights | None]:
     if recipe.lora.rank:  # a tower that the base lacks could not learn
         recipe = replace(recipe, model=replace(recipe.model, vision=None))
     check_indexer(recipe, weights.config, weights.path)
+    if weights.config.draft and recipe.model.mtp and not recipe.model.draft:
+        warn(
+            f"model.draft is off, but the MTP layer of {weights.path} has fc_delta, and keeps it. For a "
+            "layer without, start from a `megak3 export` that leaves out --mtp"
+        )
     recipe = replace(
         recipe, model=weights.config.with_extras_of(recipe.model), tokenizer_dir=weights.tokenizer_dir
     )

@@ -1,12 +1,15 @@
 """How a LoRA run begins and resumes. Its checkpoints hold only the adapter, so it always reads its base."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from megak3.checkpoint import Checkpoint
+from megak3.checkpoint.choice import FOLDER
 from megak3.engine.recipe import Recipe
-from megak3.errors import ConfigError
+from megak3.engine.record import read_record
+from megak3.errors import CheckpointError, ConfigError
 from megak3.hf import Weights
 from megak3.hf.adapter import Apart, Merged, base_of, is_packed, settings_in
 from megak3.hf.adapter_base import pinned
@@ -42,6 +45,7 @@ def begun(recipe: Recipe, source: Weights, parts: list[Part]) -> tuple[Recipe, A
             "part of the model out, or train without --lora.rank"
         )
     if not isinstance(source, Merged):
+        _warn_of_a_passing_base(source.path)
         return _over(recipe, pinned(source), None)
     stored = source.lora
     shared = tuple(target for target in stored.targets if target in recipe.lora.targets)
@@ -67,6 +71,16 @@ def resumed(recipe: Recipe, checkpoint: Checkpoint, began: list[str]) -> tuple[R
     recipe, weights = _over(replace(recipe, model=checkpoint.config), base, None)
     weights.files_dir = checkpoint.tokenizer_dir
     return recipe, weights
+
+
+def _warn_of_a_passing_base(base: Path) -> None:
+    with suppress(CheckpointError):
+        record = read_record(run := base.parent.parent) if base.parent.name == FOLDER else None
+        if record and record.get("ended") != "finished":
+            warn(
+                f"{run} is not finished. If it goes on, it will delete {base}, and the adapter is of no use "
+                "without that base. Keep a copy of that folder; --base DIR names it later"
+            )
 
 
 def _over(recipe: Recipe, base: Weights, start: Merged | None) -> tuple[Recipe, Apart]:

@@ -83,10 +83,14 @@ def outset(recipe: Recipe, out: Path) -> Outset:
             f"not be read. To start from those weights, name another --out. To resume, give {began}"
             + (", which need not exist any more" if checkpoint.meta["init_from"] else "")
         )
+    if source and source[1] not in began and Path(source[1]).exists():  # a link, or another working folder
+        warn(f"{out} began with {began[1]}; --init-from {source[0]} is now {source[1]}, which is not read")
     if checkpoint.config.mtp_normed:  # its recipe is older than that setting
         recipe = replace(recipe, model=replace(recipe.model, mtp_normed=True))
     if source:
-        recipe = replace(recipe, model=checkpoint.config.with_extras_of(recipe.model))
+        longest = max(checkpoint.config.max_positions, recipe.longest_row)  # a Stage may have been added
+        model = replace(checkpoint.config.with_extras_of(recipe.model), max_positions=longest)
+        recipe = replace(recipe, model=model)
         if "init_from" not in checkpoint.meta:
             warn(f"{out} resumes from its own step {checkpoint.step}; --init-from {source[0]} is not read")
     elif began and recipe.model != checkpoint.config:  # now, or the recipe's own model would be sized first

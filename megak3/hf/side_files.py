@@ -70,10 +70,13 @@ def side_files(folder: Path | None) -> Files:
     return files
 
 
-def run_files(model: Path | None, corpus: Path | None, stops: Iterable[int], eos: int | None) -> Files:
+def run_files(
+    model: Path | None, corpus: Path | None, stops: Iterable[int], eos: int | None, *, chat: bool = True
+) -> Files:
     """The files of the `model` that a run starts from, under those of its corpus.
 
     `stops` are the ids that end its data, and `eos` is the one in the model's config.
+    `chat` says that it learns conversations. Plain text teaches no template, so the model's then stays.
     """
     old, new = side_files(model), side_files(corpus) if corpus != model else {}
     if model and corpus and new and any(name in old for name in VOCABULARIES):
@@ -82,16 +85,26 @@ def run_files(model: Path | None, corpus: Path | None, stops: Iterable[int], eos
             eos = None
         else:
             ours, theirs = parsed(new, TOKENIZER_CONFIG), parsed(old, TOKENIZER_CONFIG)
-            if "chat_template" in ours or any(name.startswith("chat_template.") for name in new):
+            if not chat and _has_template(old):  # it spells tokens by their roles, so those stay too
+                new = {name: x for name, x in new.items() if not name.startswith("chat_template.")}
+                kept = {"chat_template", *(key for key in theirs if key.endswith("_token") and theirs[key])}
+                ours = {key: x for key, x in ours.items() if key not in kept}
+            elif _has_template(new):
                 old = {name: x for name, x in old.items() if not name.startswith("chat_template.")}
                 theirs.pop("chat_template", None)
             code = {key: theirs[key] for key in ("auto_map", "tokenizer_class") if key in theirs}
-            if (merged := theirs | ours | (code if "auto_map" in code else {})) != ours:
+            merged = theirs | ours | (code if "auto_map" in code else {})
+            if merged != parsed(new, TOKENIZER_CONFIG):
                 new[TOKENIZER_CONFIG] = json_bytes(merged)
     files = new | {name: old[name] for name in old if name not in new or name == GENERATION}
     if not stops_in(files):  # whatever the model was pre-trained on, it was documents
         files = with_stops(files, document_end(corpus or model) if eos is None else [eos])
     return with_stops(files, stops)
+
+
+def _has_template(files: Files) -> bool:
+    in_config = "chat_template" in parsed(files, TOKENIZER_CONFIG)
+    return in_config or any(name.startswith("chat_template.") for name in files)
 
 
 def document_end(folder: Path | None) -> list[int]:
