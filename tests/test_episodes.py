@@ -578,6 +578,13 @@ def test_a_reply_at_effort_none_is_not_taken_for_reasoning(tmp_path):
     assert prompt.read((tokenizer := load_tokenizer(tmp_path)).encode("hi"), tokenizer) == ("", "hi")
 
 
+def test_a_reply_is_read_as_its_own_effort_opens_it(tmp_path):
+    tokenizer = with_template(tmp_path, opening="{{ '<think>' if reasoning_effort == 'high' }}")
+    assert replace(ASK, effort="high").read(tokenizer.encode("hm"), tokenizer) == ("hm", "")
+    assert replace(ASK, effort="high").read(tokenizer.encode("hm</think>hi"), tokenizer) == ("hm", "hi")
+    assert replace(ASK, effort="low").read(tokenizer.encode("hi"), tokenizer) == ("", "hi")
+
+
 def test_a_reward_may_wrap_an_async_one_and_a_group_reward_must_be_in_order(scripted):
     async def later():
         return 2

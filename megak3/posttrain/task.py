@@ -62,10 +62,10 @@ class Prompt:
         if isinstance(self.text, str):
             before = tokenizer.encode(self.text[-8:])  # alone, a first word may lose its space
             return chat.Reply("", Detokenizer(tokenizer, before).flush(response))
-        if self.effort and self.effort.lower() == "none":  # a template's default may be to think
+        if self.effort:  # a template may open its reasoning by the effort, or by default
             segments = rendered([{"role": "user", "content": "Hi"}], self.effort, tokenizer).segments
             return whole_reply(chat_format(tokenizer).reader(segments, tools=False), response)
-        return chat_format(tokenizer).read(response, thinking=bool(self.effort))
+        return chat_format(tokenizer).read(response, thinking=False)
 
     def stop(self, tokenizer: Tokenizer) -> int:
         return tokenizer.eos_id if isinstance(self.text, str) else chat_format(tokenizer).stop
