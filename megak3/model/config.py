@@ -97,7 +97,8 @@ class K3Config:
         layers = mla if self.indexer.layers is None else self.indexer.layers
         if not layers or not set(layers) <= set(mla):
             raise ConfigError(
-                f"model.indexer.layers={self.indexer.layers} must name some of the MLA layers, {mla}"
+                f"model.indexer.layers={self.indexer.layers} must name some of the MLA layers, {mla}. "
+                "They are the recipe's, so with --init-from use a recipe of the source's shape"
             )
 
     def is_moe(self, index: int) -> bool:
