@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import json
+import lzma
 import os
 import zlib
 from pathlib import Path
@@ -82,6 +83,30 @@ def test_text_that_only_looks_like_records(run, text):
 def test_records_that_do_not_fit_are_never_taken_for_text(run, name, content, message):
     with pytest.raises(DataError, match=message):
         run({name: content})
+
+
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        *(
+            (name, POINTER, "a Git LFS pointer")
+            for name in ("a", "a.txt", "a.jsonl", "a.csv.gz", "a.parquet")
+        ),
+        ("a.txt", POINTER.replace(b"\n", b"\r\n"), "a Git LFS pointer"),
+        ("a.jsonl.xz", lzma.compress(jsonl(TEXTS)), "compressed with xz"),
+        ("a.zip", b"PK\x03\x04\x14\0", "a zip archive"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_a_file_that_does_not_hold_its_data_is_named_with_the_cause(run, capsys, name, content, cause):
+    files = {name: content, "b.txt": b"b\n"}
+    with pytest.raises(DataError, match=f"{name} is {cause}"):
+        run(files)
+    assert run(files, skip_bad=True) == as_bytes(["b\n"])
+    assert f"{name} is {cause}" in capsys.readouterr().err
 
 
 def test_damaged_files_are_all_named_and_the_rest_is_kept(run, capsys, monkeypatch):

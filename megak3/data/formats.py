@@ -23,6 +23,11 @@ _CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 _MAGIC = re.compile(
     rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd)|(?P<bz2>BZh[1-9]1AY&SY)|(?P<parquet>PAR1\x15)"
 )
+_UNREADABLE = {
+    rb"version https://git-lfs\S+\r?\noid sha256:": "a Git LFS pointer; fetch its data with `git lfs pull`",
+    rb"\xfd7zXZ\0": "compressed with xz; decompress it, or use gzip, zstd or bzip2",
+    rb"PK\x03\x04": "a zip archive; unpack it",
+}
 _FORMATS: dict[str, Format] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
     **dict.fromkeys((".csv", ".tsv"), "csv"),
@@ -54,6 +59,15 @@ def detect(path: Path, file: BinaryIO, asked: Format, field: str) -> tuple[Forma
         form = _by_content(_head(file, codec), field)
         file.seek(0)
     return form, codec
+
+
+def refuse_unreadable(path: Path, file: BinaryIO) -> None:
+    """Under any name. A pointer would pass for text, or for three bad records. `file` stays at its start."""
+    head = file.read(128)
+    file.seek(0)
+    for start, problem in _UNREADABLE.items():
+        if re.match(start, head):
+            raise DataError(f"{path} is {problem}, or leave it out with --glob")
 
 
 def is_damage(error: Exception) -> bool:

@@ -26,6 +26,7 @@ from megak3.data.formats import (
     detect,
     is_damage,
     parquet_rows,
+    refuse_unreadable,
     row_groups,
 )
 from megak3.data.formats import Format as Format
@@ -169,6 +170,7 @@ class Reader:
 
     def _pieces(self, path: Path, file: BinaryIO, part: range | None) -> Iterator[Passage]:
         form, codec = self.format_of(path, file)
+        refuse_unreadable(path, file)
         if form == "parquet":
             columns = () if self.form else (self.field, self.image_field)
             for note in self._unread_images(pq.read_schema(file).names):
