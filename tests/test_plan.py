@@ -250,6 +250,15 @@ def test_the_full_size_recipes_fit(name):
     assert footprint(planner.setting(recipe.layout, recipe.memory)).problem(H100) is None
 
 
+@pytest.mark.parametrize("memory", [MemoryConfig(), MemoryConfig(recompute=("moe",), offload=ALL)])
+def test_a_pairs_peak_is_the_same_without_its_timing(memory):
+    layout = Layout(pp=2, vp=2, ep=2, overlap=True)
+    recipe = replace(SHORT_3B, layout=layout, data=replace(SHORT_3B.data, global_batch=32))
+    setting = Planner(recipe, 4, H100).setting(layout, memory)
+    assert setting.pair_peaks == {stages: pair.peak for stages, pair in setting.pairs.items()}
+    assert min(setting.pair_peaks.values()) > 0
+
+
 @pytest.mark.parametrize("layout", [Layout(), Layout(pp=2, vp=2, tp=2, cp=2)])
 def test_the_planned_cache_has_the_engines_pages_and_fills_its_share(layout):
     recipe, gpus = replace(SHORT_3B, layout=layout), layout.pp * layout.tp * layout.cp

@@ -88,9 +88,9 @@ def footprint(setting: Setting, update_bytes: float = 0) -> Footprint:
     activations = walk(actions, [staying, deferred - staying, -deferred], [staying, nothing, nothing])
     blocks = walk(actions, [added, new_grads - 2 * added, nothing], [added, new_grads, nothing])
     workspace = np.concatenate([forward - kept, backward, nothing])[actions]
-    if setting.pairs:  # a pair's peak stands at its backward pass, which comes first in `actions`
+    if setting.pair_peaks:  # a pair's peak stands at its backward pass, which comes first in `actions`
         stages, peaks = actions % len(starts), np.zeros((len(starts), len(starts)))
-        peaks[tuple(zip(*setting.pairs, strict=True))] = [pair.peak for pair in setting.pairs.values()]
+        peaks[tuple(zip(*setting.pair_peaks, strict=True))] = list(setting.pair_peaks.values())
         workspace = np.where(paired, peaks[stages, np.roll(stages, -1, axis=1)], workspace)
     host = walk(actions, [offloaded, -offloaded, nothing], [offloaded, nothing, nothing]).max(1)
 

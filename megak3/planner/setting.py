@@ -44,11 +44,19 @@ class Setting:
     @cached_property
     def pairs(self) -> dict[tuple[int, int], Playback]:
         """By the stages of the backward and of the forward pass: the pairs that the schedule has."""
+        return self._pairs(timed=True)
+
+    @cached_property
+    def pair_peaks(self) -> dict[tuple[int, int], float]:
+        """Far quicker than `pairs`, and most settings that a search tries fail on memory alone."""
+        return {stages: pair.peak for stages, pair in self._pairs(timed=False).items()}
+
+    def _pairs(self, *, timed: bool) -> dict[tuple[int, int], Playback]:
         layout, units = self.layout, self.units.traced(self.policies)
         runs = [units[start:stop] for start, stop in zip(self.starts, self.stops, strict=True)]
         count = min(self.micro_batches, ROUNDS * layout.pp)
         stages = paired_stages(layout.pp, layout.vp, count) if layout.overlap else ()
-        return {(back, on): self.units.pair(self._traced, runs[back], runs[on]) for back, on in stages}
+        return {(back, on): self.units.pair(self._traced, runs[back], runs[on], timed) for back, on in stages}
 
     @cached_property
     def standing(self) -> tuple[dict[str, np.ndarray], np.ndarray]:

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -52,6 +52,11 @@ class Reading:
     grown: float = 0
     peak: float = 0
     tape: list[Op] = field(default_factory=list)
+
+    @cached_property
+    def pauses(self) -> list[Op]:
+        """All of the tape that bears on memory."""
+        return [op for op in self.tape if op.kind == "pause"]
 
 
 class Tracer(Meter, Ledger):

@@ -29,7 +29,7 @@ from megak3.planner.hardware import Cluster, Gpu
 from megak3.planner.images import ImageLoad
 from megak3.planner.rl import RlLoad
 from megak3.planner.standin import RandomFeed, StandInMesh
-from megak3.planner.tape import Playback, Tape, play
+from megak3.planner.tape import Playback, play
 from megak3.planner.trace import Reading, Tracer
 from megak3.planner.vision import Tower
 
@@ -113,17 +113,14 @@ class Units:
     def traced(self, policies: Sequence[Policy]) -> Traced:
         return tuple(zip(self._rows.tolist(), policies, strict=True))
 
-    def _pair(self, layout: Layout, backward: Traced, forward: Traced) -> Playback:
+    def _pair(self, layout: Layout, backward: Traced, forward: Traced, timed: bool) -> Playback:
         """These units' backward passes, taking turns with those units' forward passes."""
         passes = {
             (row, policy): self._trace(self._examples[row], layout, policy).passes
             for row, policy in {*backward, *forward}
         }
-        tapes: list[list[Tape]] = [
-            [passes[unit][1].tape for unit in reversed(backward)],
-            [passes[unit][0].tape for unit in forward],
-        ]
-        return play(*tapes)
+        readings = [passes[unit][1] for unit in reversed(backward)], [passes[unit][0] for unit in forward]
+        return play(*([each.tape if timed else each.pauses for each in own] for own in readings))
 
     def _policies(self, pp: int, vp: int, memory: MemoryConfig) -> list[Policy]:
         starts, stops, _ = self.cuts(pp, vp).tolist()
