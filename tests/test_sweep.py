@@ -214,6 +214,16 @@ def test_every_batch_size_validates_on_the_same_tokens(begun, stand_in):
     assert len(seen) > 1 and len(set(seen.values())) == 1 and 90 < len(seen[8]) < 112
 
 
+def test_whole_documents_are_all_validated_on_though_their_padding_takes_more_rows(stand_in, tmp_path):
+    with CorpusWriter(tmp_path / "short", 288) as writer:
+        writer.add(np.arange(90), np.full(10, 9), np.ones(10, bool))
+    sweep("--data.valid", "short", "--data.whole-documents")
+    for trial in {x.batch: x for x in read(stand_in.out / "sweep.json").losses}.values():
+        recipe = load_recipe(str(stand_in.out / "runs" / trial.name / "recipe.py"))
+        with closing(TextFeed(recipe, recipe.build_model(Mesh()))) as feed:
+            assert sum(int((x.targets >= 0).sum()) for batches in feed.valid() for x in batches) == 80
+
+
 def test_real_runs_finish_diverge_crash_and_resume(begun, stand_in, tmp_path):
     def driver(runner):
         return Driver(begun, load_recipe("base.py"), stand_in.out, runner)

@@ -83,6 +83,8 @@ def describe(name: str, base: Recipe, space: Space, out: Path, valid_tokens: int
             identity["the recipe's file"] = hashlib.sha256(text).hexdigest()[:12]
     models = {width: {key: shape[key] for key in sizes} for width, shape in shapes.items()}
     rows = -(-valid_tokens // base.data.seq_len) if sampled else rows
+    if base.data.packing and not source.is_chat:
+        rows *= 2  # padding takes more rows, but best fit leaves at most one half empty
     return Record(name, flags, models, base.data.micro_batch, rows, identity, space)
 
 
