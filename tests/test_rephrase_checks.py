@@ -1,6 +1,7 @@
 """Chunks, the choice of styles, and the checks. All labels are a model's."""
 
 import random
+import unicodedata
 from decimal import Decimal
 
 import pytest
@@ -46,6 +47,7 @@ def test_another_spelling_is_the_same_fact(pair):
         "number": """-5|5; 5%|5; 5 million|5 billion; 1.5|15; 1,500|1.500; -$5|$5; 10²|102; 1e3|1e-3
         minus five|five; 3.11.7|3.11.8; 三百人|五百人; 5万人|5亿人; 温度-5度|温度5度; 1914–18|1914–19; H2O|H3O
         123456789012345678901234567890123|123456789012345678901234567890124; one percent|two percent
+        5萬人|5億人; ٥٪|٥; ١٫٥|٥٫١
         3rd|fourth; millions|billions; a -5 chill|a 5 chill; in 1990 -5|in 1990 5""",
         "name": """Austria|Australia; Dr. Ito|Dr. Sato; J. Smith|J. Jones; NATO|OPEC; March|April; iPhone|iPad
         Henry VII|Henry VIII; fog. Curie saw it|fog. Bohr saw it; 《红楼梦》|《西游记》
@@ -62,6 +64,14 @@ def test_a_near_miss_is_another_fact(kind, pairs):
         assert reason(SOURCE.format(first), REPLY.format(second)) == f"altered {kind}", pair
         assert reason(SOURCE.format(second), REPLY.format(first)) == f"altered {kind}", pair
         assert check(SOURCE.format(first), REPLY.format(second), skip=(f"{kind}s",)) is None
+
+
+def test_accents_count_the_same_however_they_are_encoded():
+    source = "Le marché, très fréquenté l'été, a été créé près de la rivière où les élèves se réunissaient."
+    reply = "Près de la rivière, lieu de réunion des élèves, fut créé un marché, en été très fréquenté."
+    for one, other in (("NFD", "NFC"), ("NFC", "NFD")):
+        assert reason(unicodedata.normalize(one, source), unicodedata.normalize(other, source)) == "copy"
+        assert reason(unicodedata.normalize(one, source), unicodedata.normalize(other, reply)) is None
 
 
 @pytest.mark.parametrize(("fact", "kind"), [("40 men", "number"), ("Cook", "name"), ("$a = b$", "formula")])

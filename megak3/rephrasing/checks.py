@@ -1,6 +1,7 @@
 """Whether a reply is a rewriting of its source, with the same facts."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -53,6 +54,7 @@ def check(
     `context` is the accepted rewriting of what came before, whose facts the reply may mention again.
     `instruction` is what the model was told, which the reply may not repeat.
     """
+    source, reply, context = (unicodedata.normalize("NFC", x) for x in (source, reply, context))
     if fault := next(_faults_of_form(source, reply, context, instruction, skip), None):
         return fault
     for kind, dropped, invented in _differences(source, reply, context):

@@ -34,6 +34,7 @@ _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "bi
 _SCALES |= {"trillion": 10**12, "bn": 10**9, "十": 10, "百": 100, "千": 10**3, "万": 10**4, "亿": 10**8}
 _AFTER_MONEY = {"k": 10**3, "m": 10**6, "b": 10**9}
 _HAN = _counted("零 一 二 三 四 五 六 七 八 九", 0) | {"〇": 0, "两": 2}
+_VARIANTS = str.maketrans("萬億兩\u066a\u066b\u066c", "万亿两%.,")  # traditional Chinese, and Arabic signs
 _WORDS = _SMALL | _TENS | _ORDINALS | _HAN
 _HINTS = {
     "half|halves|halved": "1 2 0.5 50%",
@@ -74,6 +75,7 @@ _LABEL = re.compile(
 
 def plain(text: str) -> str:
     """One spelling for full-width digits, raised digits and the spaces or braces between thousands."""
+    text = text.translate(_VARIANTS)
     text = re.sub(r"(?<=\d)(?:[\u00a0\u2009\u202f]|\{,\}|\\,)(?=\d{3}(?!\d))", ",", text)
     # An ordinary space may also part two numbers, as in "on May 5 300 men".
     text = re.sub(r"\b\d{1,3}(?:(?: \d{3}){2,}| 0\d\d)\b", lambda x: x[0].replace(" ", ","), text)
