@@ -392,6 +392,29 @@ def test_bad_settings_are_refused_before_any_work(flags, message):
     assert not Path("out").exists()
 
 
+def test_a_flag_that_has_no_effect_is_named(capsys):
+    spread([prose(n) for n in range(3)])
+    Path("a.txt").write_text(prose(4))
+    evals = write_jsonl(Path("evals.jsonl"), [{"question": prose(5), "answer": "Yes."}, {"question": "Why?"}])
+    run("in", "a.txt", document="line", evals=Evals((evals,), ("question", "answer")))
+    assert "was not used" not in capsys.readouterr().err
+    run(document="line", evals=Evals((evals,), ("question", "anwser")))
+    said = capsys.readouterr().err
+    assert "--document line was not used" in said and "--evals.fields anwser was not used" in said
+    run("a.txt", field="body")
+    assert "--field body was not used" in capsys.readouterr().err
+
+
+def test_holding_out_rephrasings_gets_a_warning(capsys):
+    spread([prose(n) for n in range(6)])
+    Path("in/.rephrase").mkdir()
+    for fraction in (0.0, 0.5):
+        run(valid_fraction=fraction)
+        assert ("in holds rephrasings" in capsys.readouterr().err) == bool(fraction)
+        prepare([Path("in")], tokenizer="bytes", out=Path("tokens"), valid_fraction=fraction)
+        assert ("in holds rephrasings" in capsys.readouterr().err) == bool(fraction)
+
+
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
 def test_conversations_are_sent_to_the_command_that_reads_them(name):
     record = {"messages": [{"role": "user", "content": "Hello."}]}

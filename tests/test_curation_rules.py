@@ -43,6 +43,8 @@ SOUND = {
     "dna": "\n".join("".join(RNG.choices("ACGT", k=70)) for _ in range(40)),
     "ruled table": "\n".join(f"+{'-' * 70}+\n| {prose(n, 3):68} |" for n in range(40)),
     "chinese": chinese(0, 3000),
+    "chronicle": "\n".join(f"{1800 + n}年{chinese(n, 15)}。" for n in range(150)),
+    "sizes": "\n".join(f"Maß\xa0{n}\xa0×\xa0{n * n}" for n in range(20)),
     "poem": "床前明月光，疑是地上霜。\n举头望明月，低头思故乡。",
     "hindi": "भारत दक्षिण एशिया में स्थित एक देश है।",
     "french": "À Noël, l'âne têtu a déjà mangé où ça coûte; SÃO PAULO, NÃO.",
@@ -73,6 +75,9 @@ JUNK = [
     ("truncated", "<html><body><p>" + ESSAY),
     ("symbols", "".join(RNG.choices("!@#$%^&*()[] ", k=300))),
     ("mojibake", "Привет, как ваши дела сегодня?".encode().decode("latin-1")),
+    ("mojibake", "ما هي عاصمة جمهورية مصر العربية؟".encode().decode("latin-1")),
+    ("mojibake", SOUND["hindi"].encode().decode("latin-1")),
+    ("mojibake", "강변의 오래된 도시에는 시장과 사원들이 많습니다.".encode().decode("cp1252", "ignore")),
     ("repetition", " ".join(RNG.choices(["buy cheap pills", "best casino online"], k=400))),
 ]
 
@@ -136,6 +141,31 @@ def test_evaluation_items(tmp_path):
     assert index.too_short == 1
     with pytest.raises(DataError, match=r"evals.jsonl, line 1: it has none of --evals.fields"):
         EvalIndex(Evals((tmp_path / "evals.jsonl",), ("query",)))
+
+
+QUESTIONS = ["Who painted the Mona Lisa?", "长江流经的最大城市是哪一座？", prose(60, 20)]
+LAYOUTS = {
+    "no header.csv": "".join(f"{x},None of the above,{n}\n" for n, x in enumerate(QUESTIONS)),
+    "no header, in Chinese.csv": "".join(f"{x},甲\n" for x in (QUESTIONS[1], *QUESTIONS[::2])),
+    "title.csv": "Quiz,,\nid,question,answer\n" + "".join(f"1,{x},yes\n" for x in QUESTIONS),
+    "nested.json": json.dumps({"examples": [{"input": x} for x in QUESTIONS]}),
+    "answers.json": json.dumps(
+        {"data": [{"question": x, "answers": [{"text": "None of the above"}]} for x in QUESTIONS]}
+    ),
+    "stem.json": json.dumps(
+        [{"question": {"stem": x, "choices": [{"text": "None of the above"}]}} for x in QUESTIONS]
+    ),
+    "marks.json": json.dumps([{"question": f"<image>\n{x}"} for x in QUESTIONS]),
+    "soft hyphens.txt": "\n".join(QUESTIONS).replace("painted", "paint\xaded"),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_every_question_is_found_however_its_set_is_laid_out(name, tmp_path):
+    (tmp_path / name).write_text(LAYOUTS[name], "utf-8")
+    index = EvalIndex(Evals((tmp_path / name,)))
+    found = [bool(index.judge(Text(f"So. {x} Yes."))) for x in (*QUESTIONS, "None of the above")]
+    assert found == [True, True, True, False]
 
 
 def hash_of(image, form="PNG", **options):

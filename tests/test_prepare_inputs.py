@@ -313,3 +313,14 @@ def test_a_document_flag_that_meets_no_text_file_is_named(run, capsys):
     for files, said in [({"a.jsonl": jsonl(TEXTS)}, True), ({"a.jsonl": jsonl(TEXTS), "b.md": b"b"}, False)]:
         run(files, document="line")
         assert ("--document line was not used" in capsys.readouterr().out) == said
+
+
+def test_rephrase_and_synthesize_name_a_flag_that_fits_no_file(tmp_path, caplog):
+    (records := tmp_path / "a.jsonl").write_text('{"body": "One."}\n')
+    (text := tmp_path / "b.txt").write_text("Two.\n")
+    training_files([records, text], "*", Reader("body", "line"), "text")
+    assert not caplog.text
+    training_files([records], "*", Reader("body", "line"), "text")
+    assert "--document line was not used" in caplog.text and "--field" not in caplog.text
+    training_files([text], "*", Reader("body", "line"), "text")
+    assert "--field body was not used" in caplog.text

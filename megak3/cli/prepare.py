@@ -72,7 +72,7 @@ def prepare(
         executor: Where the workers run.
     """
     from megak3.data import load_tokenizer
-    from megak3.data.inputs import find_inputs
+    from megak3.data.inputs import find_inputs, split_warnings
     from megak3.data.prepare.job import run_job
     from megak3.data.prepare.parts import whole_files
     from megak3.data.prepare.tokenise import BAD_SHOWN, first_records
@@ -90,7 +90,9 @@ def prepare(
     started = time.perf_counter()
     unreadable: list[DataError] = []
     skip = unreadable.append if skip_bad else None
-    parts = whole_files(find_inputs(files, glob, skip))
+    parts = whole_files(inputs := find_inputs(files, glob, skip))
+    for warning in split_warnings(inputs) if valid_fraction else ():
+        print(f"Warning: {warning}.", file=sys.stderr)
     size = sum(part.size for part in parts)
     if workers is None:
         cores = usable_cores()

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,11 +25,13 @@ class EvalIndex:
     def __init__(self, evals: Evals) -> None:
         self.places: list[Place] = []
         self.too_short = 0
+        self.unused_fields = set(evals.fields)
         self.whole: dict[tuple[str, ...], int] = {}
         grams: dict[int, list[tuple[np.ndarray, int]]] = defaultdict(list)
         for path in find_files(evals.files, "*"):
             before = len(self.places)
-            for place, record in read_values(path):
+            for place, record in _records(path, evals.fields):
+                self.unused_fields.difference_update(record)
                 for text, least in _items(place, record, evals.fields):
                     words, scale = text.words, 2 if text.unspaced else 1
                     if len(words) >= min(least * scale, evals.ngram * scale):
@@ -64,22 +67,40 @@ class EvalIndex:
         return None
 
 
+def _records(path: Path, fields: tuple[str, ...]) -> Iterator[tuple[Place, dict[str, Any]]]:
+    """A table with no header has its first item in the place of the columns' names."""
+    names: dict[str, Any] = {}
+    for place, record in read_values(path):
+        names |= record
+        yield place, record
+    if not fields and _QUESTIONS.isdisjoint(map(str.lower, names)):
+        texts = map(Text, names)
+        row = [x.raw for x in texts if (len(x.raw) // 2 if x.unspaced else len(x.raw.split())) >= LEAST_WORDS]
+        yield Place(str(path), "line", 1), {"row": row}
+
+
 def _items(place: Place, record: dict[str, Any], fields: tuple[str, ...]) -> Iterator[tuple[Text, int]]:
     """Each string to look for, with the fewest words at which it is looked for inside a document."""
     if record.keys() == {""}:  # a line of a text file
         fields = ("",)
     if fields and not record.keys() & set(fields):
         raise DataError(f"{place}: it has none of --evals.fields; choose among {list(record)[:12]}")
-    texts = [(key, Text(x)) for key in fields or record for x in _strings(record.get(key))]
-    texts = [(key, text) for key, text in texts if text.words]
-    asked = [text for key, text in texts if fields or key.lower() in _QUESTIONS]
-    asked = asked or sorted((text for _, text in texts), key=lambda text: len(text.words))[-1:]
+    texts = [(keys, Text(x)) for key in fields or record for keys, x in _strings(record.get(key), key)]
+    texts = [(keys, text) for keys, text in texts if text.words]
+    asked = {text for keys, text in texts if fields or (keys[0] in _QUESTIONS and "choices" not in keys)}
+    asked = asked or set(sorted((text for _, text in texts), key=lambda text: len(text.words))[-1:])
+    # One object may hold a whole set. A `text` inside it is more often an answer or a choice.
+    asked |= {text for keys, text in texts if keys[-1] in _QUESTIONS and keys[-1] != "text"}
     return ((text, LEAST_WORDS if text in asked else _LEAST_ASIDE) for _, text in texts)
 
 
-def _strings(value: Any) -> Iterator[str]:
+def _strings(value: Any, *keys: str) -> Iterator[tuple[list[str], str]]:
+    """Each after the keys that lead to it, in lower case."""
     if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for inner in value.values() if isinstance(value, dict) else value:
-            yield from _strings(inner)
+        yield [key.lower() for key in keys], value
+    elif isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _strings(inner, *keys, key)
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from _strings(inner, *keys)

@@ -22,7 +22,7 @@ from megak3.curation.plan import digest, shards_of
 from megak3.curation.report import Summary
 from megak3.curation.scan import Shard, json_line, judge_for, scan
 from megak3.curation.settings import Filters, Matching
-from megak3.data.inputs import Input, find_files, find_inputs, stamp
+from megak3.data.inputs import Input, find_files, find_inputs, split_warnings, stamp
 from megak3.data.preview import printable
 from megak3.data.records import Reader
 from megak3.data.shards import Executor, durable, run_shards
@@ -63,6 +63,10 @@ def curate_corpus(
     tried = [f"{step} {name}" for step, name, _ in judge.rules]
     tried += ["decontamination eval-item"] * bool(judge.evals) + ["classifier low-score"] * bool(judge.scorer)
     tried += ["deduplication exact-copy"] + ["deduplication near-copy"] * (matching.dedup == "near")
+    warnings += reader.unused_flags(found)
+    warnings += split_warnings(found) if matching.valid_fraction else []
+    if judge.evals and (unused := " ".join(sorted(judge.evals.unused_fields))):
+        warnings.append(f"--evals.fields {unused} was not used: no evaluation record has such a key")
     if judge.evals and judge.evals.too_short:
         warnings.append(
             f"{judge.evals.too_short:,} evaluation item(s) have fewer than {LEAST_WORDS} words, "

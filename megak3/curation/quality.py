@@ -13,7 +13,10 @@ from megak3.curation.structure import STRUCTURE, Rule
 from megak3.curation.words import SpacedWords, Text
 from megak3.errors import ConfigError
 
-_MOJIBAKE = re.compile("[ÂÃÐÑ][\x80-\xbf]|â€|[ä-é][\x80-\xbf]{2}")  # UTF-8 that was read as Latin-1
+# UTF-8 that was read as Latin-1 or Windows-1252. Other forms must come in a row, since sound text has "ß«".
+_LATER_BYTE = f"[\x80-\xbf{bytes(range(0x80, 0xA0)).decode('cp1252', 'ignore')}]"
+_MISREAD = f"(?:[Â-ß]{_LATER_BYTE}|[à-ï]{_LATER_BYTE}{{2}})"
+_MOJIBAKE = re.compile(f"[ÂÃÐÑ][\x80-\xbf]|â€|[ä-é][\x80-\xbf]{{2}}|{_MISREAD}(?={_MISREAD})")
 _GENERATED = re.compile(r"(?i)auto-?generated|automatically generated|generated\b.*\bdo not edit")
 
 

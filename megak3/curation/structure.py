@@ -19,7 +19,7 @@ _CONTROL = re.compile("[\0-\x07\x0e-\x1a\x1c-\x1f\x7f\ufffd]")  # not backspace 
 _BASE64 = re.compile(r"(?<![\w+/=-])(?:[\w+/=-]{40,}\s*)+", re.ASCII)
 _HEX = re.compile(r"[0-9a-fA-Fx\\,:\s]{32,}")
 _STAMP = re.compile(r"\d\d:\d\d:\d\d|\b(?:TRACE|DEBUG|INFO|WARN|WARNING|ERROR|FATAL)\b")
-_VARIABLE = re.compile(r"\b\w*?\d\w*")
+_VARIABLE = re.compile(r"\b\w*?\d\w*", re.ASCII)  # or one digit would mask a whole clause of Chinese
 _CUT_NOTICE = re.compile(r"(?i)[\[(<][^\[(<\n]{0,30}\btruncated\b[^\n]{0,30}[\])>]\.*$|\ufffd$")
 _FENCE = re.compile(r"^ {0,3}```[^`\n]*$", re.MULTILINE)
 _LAST_QUOTES = re.compile(r'\b((?:def|class) \w+)[^\n]{0,200}:\r?\n *r?"""(?!(?s:.*?)""")')

@@ -11,6 +11,8 @@ from datatrove.pipeline.dedup.minhash import MinhashConfig, MinhashDedupSignatur
 from datatrove.utils.word_tokenizers import WordTokenizer
 from xxhash import xxh3_64_intdigest
 
+from megak3.data.pictures import IMAGE_MARK
+
 SHINGLE = 5
 HASHES = 192
 MIX = np.uint64(0x9E3779B97F4A7C15)
@@ -50,7 +52,8 @@ class Text:
 
     @cached_property
     def _folded(self) -> str:
-        return unicodedata.normalize("NFKC", self.raw).casefold()
+        """Without soft hyphens, and image marks, which an evaluation item has and a read record has lost."""
+        return unicodedata.normalize("NFKC", self.raw.replace("\xad", "").replace(IMAGE_MARK, "")).casefold()
 
     @cached_property
     def words(self) -> list[str]:

@@ -125,6 +125,8 @@ def csv_rows(path: Path, text: TextIO, field: str | None, longest: int) -> Rows:
         )
     if not field and (twice := [x for x in header if x and header.count(x) > 1]):
         raise Misread(f"{path} is a table with more than one column {twice[0]!r}; rename or remove one")
+    # An evaluation set has no field, and all its columns count, also the unnamed ones under a title.
+    keys = [x or f"column {n}" for n, x in enumerate(header, 1)] if field == "" else header
     spaced = 0 < first.count(delimiter) == first.count(delimiter + " ")  # as in `id, text`
     rest = chain(["\n"] * (skipped + 1), lines)
     rows = csv.reader(rest, delimiter=delimiter, strict=True, skipinitialspace=spaced)
@@ -150,7 +152,7 @@ def csv_rows(path: Path, text: TextIO, field: str | None, longest: int) -> Rows:
         if len(row) != len(header):
             yield number, bad(f"it has {len(row)} cell(s), and the header {len(header)}")
         else:
-            yield number, {key: x for key, x in zip(header, row, strict=True) if x or key == field}
+            yield number, {key: x for key, x in zip(keys, row, strict=True) if x or key == field}
 
 
 def row_groups(table: pq.ParquetFile, size: int) -> list[tuple[int, int]]:

@@ -61,6 +61,16 @@ def find_inputs(paths: Sequence[Path], pattern: str, on_bad: OnBad = None) -> li
     return inputs
 
 
+def split_warnings(inputs: Sequence[Input]) -> list[str]:
+    """For --valid-fraction, which cannot tell that two wordings are of one document."""
+    return [
+        f"{folder} holds rephrasings, so --valid-fraction may hold out a document that is trained on in "
+        "other words; split before you rephrase"
+        for folder in dict.fromkeys(x.path.parent for x in inputs)
+        if (folder / ".rephrase").is_dir()
+    ]
+
+
 def stamp(path: str | Path) -> list[int]:
     """Differs after any write, even one that sets the modification time back. Empty for no file."""
     try:

@@ -30,8 +30,8 @@ from megak3.data.formats import (
     row_groups,
 )
 from megak3.data.formats import Format as Format
+from megak3.data.inputs import Input, find_inputs
 from megak3.data.inputs import find_files as find_files
-from megak3.data.inputs import find_inputs
 from megak3.data.pairs import read_pair
 from megak3.data.pictures import IMAGE_MARK, MAX_PATCHES, Picture, picture_of, read_pictures
 from megak3.data.tokenizer import Tokenizer
@@ -71,6 +71,8 @@ def training_files(
             "--field, --format and --image-field fit the raw files, but not the curated ones; "
             "give the two kinds to separate commands"
         )
+    for message in reader.unused_flags(inputs):
+        warn(message)
     return [x.path for x in inputs], first
 
 
@@ -128,6 +130,19 @@ class Reader:
         """The format that it is read in, and its compression."""
         form, codec = detect(path, file, self.format, self.field)
         return "jsonl" if form == "text" and (self.chat or self.pairs) else form, codec
+
+    def unused_flags(self, inputs: Sequence[Input]) -> Iterator[str]:
+        """A message for each that fits none of the files."""
+
+        def is_text(found: Input) -> bool:
+            with found.path.open("rb") as file:
+                return self.for_input(found.field).format_of(found.path, file)[0] == "text"
+
+        with suppress(OSError):  # reading it will say what is wrong
+            if self.field != "text" and all(map(is_text, inputs)):
+                yield f"--field {self.field} was not used: if the files hold records, give --format"
+            if self.unit != "file" and not any(map(is_text, inputs)):
+                yield f"--document {self.unit} was not used: it divides text files, and not records"
 
     def cuts(self, path: Path, file: BinaryIO, step: int) -> list[int]:
         """Where its parts of about `step` bytes begin. Only plain JSONL and Parquet have more than one."""
