@@ -194,3 +194,10 @@ def test_a_closed_output_ends_a_command_quietly(tmp_path):
     result = subprocess.run([sys.executable, "-c", HEAD, *commands], cwd=ROOT, capture_output=True, text=True)
     assert "Starting" in result.stderr and (tmp_path / "hf").exists()
     assert not [word for word in ("Traceback", "Exception", "pipe") if word in result.stderr], result.stderr
+
+
+def test_a_files_name_in_an_error_cannot_drive_the_terminal(tmp_path, capsys):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in" / "\x1b[31mé.txt").write_bytes(b"x\xff")
+    message = refusal(capsys, "prepare", tmp_path / "in", "--tokenizer", "bytes", "--out", tmp_path / "out")
+    assert "\\x1b[31mé.txt" in message and "\x1b" not in message

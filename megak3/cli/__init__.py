@@ -76,13 +76,13 @@ def _run(argv: Sequence[str] | None) -> None:
         else:
             tyro.cli(with_paths_checked(command), args=argv[1:], prog=f"megak3 {name}")
     except Megak3Error as error:
-        print(f"megak3 {name}: {error}", file=sys.stderr)
+        _say(f"megak3 {name}: {error}")
         _fail(error)
     except Exception as error:
         if isinstance(error, BrokenPipeError) and silence_closed_outputs():
             _leave(128 + signal.SIGPIPE)
         if message := explanation(error):
-            print(f"megak3 {name}: {message}", file=sys.stderr)
+            _say(f"megak3 {name}: {message}")
         elif "RANK" in os.environ:
             sys.excepthook(*sys.exc_info())
         else:
@@ -90,6 +90,12 @@ def _run(argv: Sequence[str] | None) -> None:
         _fail(error)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _say(message: str) -> None:
+    from megak3.data.preview import printable  # not at the top, where it would slow `--help`
+
+    print(printable(message, keep="\n\t"), file=sys.stderr)
 
 
 def _fail(error: Exception) -> None:
