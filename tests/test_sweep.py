@@ -191,6 +191,15 @@ def test_a_crash_is_no_data_point_and_other_settings_do_not_mix(begun, stand_in,
         sweep()
 
 
+def test_a_corpus_that_differs_only_in_its_middle_is_another(begun, tmp_path):
+    text = np.random.default_rng(0).integers(20, size=50_000)
+    text[25_000] += 1
+    with CorpusWriter(tmp_path / "train", 288) as writer:
+        writer.add(text, np.full(500, 100), np.ones(500, bool))
+    with pytest.raises(ConfigError, match=r"cannot be compared.*data.train was"):
+        sweep()
+
+
 def test_a_deleted_record_is_rebuilt_only_for_the_same_corpora(begun, stand_in, tmp_path):
     (stand_in.out / "sweep.json").unlink()
     corpus(tmp_path / "train", 50_000, 2)

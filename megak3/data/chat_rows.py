@@ -52,7 +52,7 @@ class ChatRows(PackedRows):
             numbers[at:end] = member
             bounds.append(end)
         packing = Packing.padded(np.diff(bounds).tolist(), self._seq_len)
-        extras = {"pair": torch.from_numpy(numbers + (pairs_key(corpus) << 32))} if corpus.has_pairs else {}
+        extras = {"pair": torch.from_numpy(numbers + (content_key(corpus) << 32))} if corpus.has_pairs else {}
         return Batch(torch.from_numpy(tokens), torch.from_numpy(targets), packing, extras, images=images)
 
     def _sequences(self, members: list[tuple[int, int, int]]) -> Iterator[tuple[int, int, int]]:
@@ -61,6 +61,6 @@ class ChatRows(PackedRows):
             yield from ((member, a, b) for a, b in pairwise([start, *middle, start + size]))
 
 
-def pairs_key(corpus: Corpus) -> int:
+def content_key(corpus: Corpus) -> int:
     """31 bits that stand for the content. In a row's `pair` they lie above the 32 of the pair's number."""
     return draw(*corpus.fingerprint.values(), *(x.digest or 0 for x in corpus.files.values())) >> 33

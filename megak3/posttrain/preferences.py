@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from megak3.data import Corpus, DataConfig
-from megak3.data.chat_rows import ChatRows, pairs_key
+from megak3.data.chat_rows import ChatRows, content_key
 from megak3.data.mixing import open_corpora, training_corpora, validation_corpora
 from megak3.engine.curriculum import periods
 from megak3.engine.display import PLAIN_INTERVAL
@@ -72,7 +72,7 @@ class PairFeed(TextFeed):
         corpora = open_corpora(longest, model.config.vocab_size, model.config.vision, pairs=True)
         self._wanted = [(corpora[x], n) for x, n in sorted(longest.items(), key=lambda item: -item[1])]
         self._begun = False
-        self._scores: dict[int, _Scores] | None = None  # by `pairs_key`; none if the base is the reference
+        self._scores: dict[int, _Scores] | None = None  # by `content_key`; none if the base is the reference
 
     def train(self, step: int) -> list[Batch]:
         return self._with_reference(super().train(step))
@@ -103,7 +103,7 @@ class PairFeed(TextFeed):
             for key, (seq_len, text) in reference["scores"].items()
         }
         for corpus, seq_len in self._wanted:
-            if (scores := self._scores.get(pairs_key(corpus))) is None or scores.seq_len < seq_len:
+            if (scores := self._scores.get(content_key(corpus))) is None or scores.seq_len < seq_len:
                 raise ConfigError(
                     f"cannot resume: {corpus.prefix}, at seq_len={seq_len}, was not among the pairs that the "
                     "reference scored before step 1. Change that back, or start again in another --out"
@@ -132,7 +132,7 @@ class PairFeed(TextFeed):
     def _score_all(self) -> dict[int, _Scores]:
         found: dict[int, _Scores] = {}
         for corpus, seq_len in self._wanted:
-            if (key := pairs_key(corpus)) not in found:
+            if (key := content_key(corpus)) not in found:
                 found[key] = _Scores(seq_len, self._score(corpus, replace(self.recipe.data, seq_len=seq_len)))
         return found
 

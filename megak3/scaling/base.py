@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from megak3.data.chat_rows import content_key
 from megak3.data.corpus import Corpus, CorpusWriter
 from megak3.data.mixing import (
     open_corpora,
@@ -90,7 +91,8 @@ def describe(name: str, base: Recipe, space: Space, out: Path, valid_tokens: int
 
 def corpora_of(base: Recipe) -> Settings:
     def content(prefix: str) -> str:
-        return "{tokens:,} tokens with checksum {crc:08x}".format(**Corpus(prefix).fingerprint)
+        corpus = Corpus(prefix)
+        return f"{len(corpus):,} tokens with checksum {content_key(corpus):08x}"
 
     mix = [
         content(x) + (f" at weight {share}" if share else "") for _, x, share in training_corpora(base.data)
