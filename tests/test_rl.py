@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -22,7 +23,7 @@ from megak3.cli import main
 from megak3.data import load_tokenizer
 from megak3.engine.initial import with_initial_weights
 from megak3.engine.trainer import Trainer
-from megak3.errors import CheckpointError, ConfigError, TrainingError
+from megak3.errors import CheckpointError, ConfigError, DataError, TrainingError
 from megak3.kernels.packing import Packing
 from megak3.layers import IGNORE, Batch
 from megak3.model import K3_SMALL
@@ -256,6 +257,9 @@ def test_what_cannot_work_is_refused(bases, tmp_path):
         ({"multiples": {}}, "effort='low'"),
         ({"teachers": {"x": bases / "ab"}}, "domain='y'"),
         ({"prompts": [Prompt("x" * 12)]}, "data.seq_len=12"),
+        ({"prompts": [Prompt(math.nan)]}, "write Prompt"),
+        ({"prompts": [Prompt(["x"])]}, "write Prompt"),
+        ({"prompts": [Prompt("x", effort="low", budget="3")]}, "budget='3'"),
     ]:
         with pytest.raises(ConfigError, match=message):
             train(rl(bases, replace(TASK, **changes)), tmp_path / "refused")
@@ -288,3 +292,50 @@ def test_a_domain_that_a_step_lacks_has_no_reward_in_it(bases, tmp_path):
     train(rl(bases, data=DataConfig(seq_len=12, global_batch=2), steps=1), tmp_path)
     (line,) = metrics(tmp_path)
     assert [line[name] for name in ("reward_x", "reward_y") if name in line] == [line["reward"]]
+
+
+def test_a_tokenizer_that_is_no_folder_is_held_to_the_models(bases, tmp_path, caplog):
+    from tokenizers import Tokenizer, models
+
+    def feed_of(tokenizer, teacher=None, any_tokenizer=False, **changes):
+        teachers = dict.fromkeys("xy", teacher) if teacher else {}
+        task = replace(TASK, prompts=[Prompt("x", domain="x")], held_out=(), multiples={})
+        data = DataConfig(seq_len=12, global_batch=4, any_tokenizer=any_tokenizer)
+        return trainer_of(
+            rl(bases, replace(task, tokenizer=tokenizer, teachers=teachers), data=data, **changes)
+        )
+
+    words = Tokenizer(models.BPE({"x": 400} | {chr(0x4E00 + n): n for n in range(400)}, []))
+    words.add_special_tokens(["<|endoftext|>"])
+    main(["export", str(bases / "ab"), str(other := tmp_path / "other")])
+    (other / "tokenizer_config.json").unlink()
+    words.save(file := str(other / "tokenizer.json"))
+    with pytest.raises(DataError, match="different tokenizers"):
+        feed_of(file)
+    with pytest.raises(ConfigError, match="has the id 400"):
+        feed_of(file, init_from=None)
+    with pytest.raises(DataError, match="different tokenizers"):
+        feed_of("bytes", teacher=other)
+    feed_of("bytes")
+    assert "different tokenizers" not in caplog.text
+    feed_of(None, teacher=other, any_tokenizer=True)
+    assert "different tokenizers" in caplog.text
+
+
+def test_what_a_task_leaves_unused_is_named(bases, caplog):
+    caplog.set_level("INFO", "megak3")
+    trainer_of(rl(bases))
+    assert not caplog.text
+    chat = np.array([{"role": "user", "content": "1 + 1"}, {"role": "assistant", "content": "two"}])
+    teachers = {"x": bases / "ab", ("x", "lo"): bases / "c"}
+    task = Task([Prompt(chat, domain="x", effort="low")], samples=1, teachers=teachers)
+    trainer_of(rl(bases, task, data=DataConfig(valid="corpus", seq_len=512)))
+    for text in ("do nothing: data.valid", "[('x', 'lo')] teach nothing", "a reply, such as 'two'"):
+        assert text in caplog.text
+    assert f"scores with {bases / 'ab/checkpoints/step-00000020'}" in caplog.text
+
+
+def test_a_run_that_lends_its_tokenizer_lends_no_other_file(bases, tmp_path):
+    train(rl(bases, replace(TASK, tokenizer=str(bases / "c")), steps=1), tmp_path)
+    names = {path.name for path in (checkpoints_in(tmp_path)[0] / "tokenizer").iterdir()}
+    assert "tokenizer.json" in names and not names & {"run.json", "metrics.jsonl"}

@@ -103,6 +103,11 @@ class Problems:
                 f"the prompt {named} has {len(ids)} tokens; it needs at least one, "
                 f"and room for a response within data.seq_len={room}"
             )
+        if max(ids) >= (rows := self.recipe.model.vocab_size):
+            raise ConfigError(
+                f"the prompt {named} has the id {max(ids):,}, and the model only {rows:,} ids; "
+                "give the task the model's own tokenizer"
+            )
         if pictures and not self.sees_images:
             raise ConfigError(f"the prompt {named} has an image, and the model has no vision tower")
         if harness.compaction and not len(ids) < harness.compaction.tokens < room:
@@ -151,5 +156,6 @@ def budget_of(group: Group) -> int | None:
 
 
 def quoted(prompt: Prompt) -> str:
-    text = prompt.text if isinstance(prompt.text, str) or not prompt.text else prompt.text[-1].get("content")
-    return repr(str(text or prompt.text)[:60])
+    whole = prompt.text if isinstance(prompt.text, str) else list(prompt.text)  # pandas gives an array
+    text = whole if isinstance(whole, str) or not whole else whole[-1].get("content")
+    return repr(str(text or whole)[:60])

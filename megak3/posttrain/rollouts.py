@@ -24,7 +24,7 @@ from megak3.engine.record import changes
 from megak3.engine.spare import SpareMemory
 from megak3.errors import CheckpointError, ConfigError
 from megak3.hf import open_weights
-from megak3.hf.side_files import side_files, stops_in
+from megak3.hf.side_files import VOCABULARIES, side_files, stops_in
 from megak3.inference import Engine
 from megak3.inference.checks import check_generation
 from megak3.inference.stages import largest
@@ -34,6 +34,7 @@ from megak3.model import Model
 from megak3.model.architecture import Adapt
 from megak3.posttrain import journal, paused
 from megak3.posttrain.batches import Document, micro_batches, pack, spread, with_reference, with_teachers
+from megak3.posttrain.checks import folder_like, warn_of_mistakes
 from megak3.posttrain.episode import Group
 from megak3.posttrain.exchange import from_all, from_first, is_first
 from megak3.posttrain.policy import PolicyGradient
@@ -83,20 +84,19 @@ class Rollouts:
         if not (spec := task.tokenizer or stored):
             raise ConfigError("the task needs a tokenizer: name one, or --init-from a model that has one")
         self.tokenizer = load_tokenizer(spec)
-        self.tokenizer_dir = Path(spec) if Path(spec).is_dir() else None
+        # Checkpoints take all of this folder's files, so it must not be a run or a checkpoint itself.
+        self.tokenizer_dir = Path(spec) if any(Path(spec, x).is_file() for x in VOCABULARIES) else None
+        shared = self.tokenizer_dir or folder_like(self.tokenizer, spec, recipe)
         self.problems = Problems(task, recipe, self.tokenizer, sees_images=model.config.vision is not None)
-        unlimited = all(prompt.budget is None for prompt in self.problems.prompts)
-        if task.multiples and unlimited and not task.measure and self.mesh.rank == 0:
-            logger.warning(
-                "The task's multiples limit nothing; give its prompts a `budget`, or set `measure`"
-            )
+        if self.mesh.rank == 0:
+            warn_of_mistakes(task, recipe)
         self._own_stop = {prompt.stop(self.tokenizer) for prompt in self.problems.prompts}
         self.stop = self._own_stop | {*([] if task.tokenizer else stops_in(side_files(Path(spec))))}
         self.identity = {"task.prompts (checksum)": self.problems.checksum, "task.samples": task.samples}
         model.head.known = self.tokenizer.vocab_size  # so that its log-probabilities are the sampler's
         self._taught = list(dict.fromkeys(task.teachers.values()))
         scorers = [*self._taught, *[task.reference] * bool(task.reference)]
-        self.teachers = Teachers(scorers, recipe, model, self.tokenizer_dir)  # type: ignore[arg-type]
+        self.teachers = Teachers(scorers, recipe, model, shared)  # type: ignore[arg-type]
         self._route_shape = _route_shape(model) if task.replay_routes else None
         self.pool: list[Group] = []
         self.begun, self.batch, self.idle = 0, 0, False

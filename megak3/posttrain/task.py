@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cache
 from pathlib import Path
@@ -94,6 +94,10 @@ def rendered(
     for note in notes if prompt else ():
         _warn_once(f"in a prompt: {note}")
     return Rendered(conversation.messages, segments)
+
+
+def _is_text_or_messages(text: Any) -> bool:
+    return isinstance(text, str) or (isinstance(text, Collection) and all(hasattr(x, "get") for x in text))
 
 
 def image_of(picture: Picture, start: int) -> Image:
@@ -217,10 +221,12 @@ class Task:
             if isinstance(prompts := getattr(self, name), Iterator):
                 raise ConfigError(f"the task's {name} can be read only once; put them in a list")
             for x in prompts:
-                if not hasattr(x, "budget") or isinstance(x.text, Mapping):
+                if not hasattr(x, "budget") or not _is_text_or_messages(x.text):
                     raise ConfigError(
                         f"the task's {name} hold {x!r:.60}; write Prompt(text) or Prompt([message, ...])"
                     )
+                if isinstance(x.budget, str):
+                    raise ConfigError(f"a prompt has budget={x.budget!r}; give a number of tokens, or None")
         for name, wanted, fits in [
             ("harness", "Harness(tools)", isinstance(self.harness, Harness) or callable(self.harness)),
             ("environment", "the class itself", self.environment is None or callable(self.environment)),

@@ -1,5 +1,6 @@
 """Stored models that score the policy's tokens: teachers, and the reference."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -36,7 +37,9 @@ class Teachers:
         self._bases, sources = set[str | Path](), {}
         for path in dict.fromkeys(paths):
             weights = open_weights(path)
-            common_tokenizer([tokenizer_dir, weights.tokenizer_dir])
+            common_tokenizer([tokenizer_dir, weights.tokenizer_dir], any_tokenizer=recipe.data.any_tokenizer)
+            if weights.path != Path(path) and student.mesh.rank == 0:  # a run's newest step may change
+                logging.getLogger("megak3").info("%s scores with %s", path, weights.path)
             if is_own_base(weights, recipe):
                 self._bases.add(path)
             else:
