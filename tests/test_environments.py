@@ -269,9 +269,26 @@ def test_questions_are_read_as_people_save_them_or_refused_by_line(tmp_path):
     for key, value in [
         *(("answer", x) for x in (None, 391.0, 0.00001, math.inf, ["a"], True)),
         ("budget", 0.5),
+        ("budget", "2.000"),
         ("question", ""),
+        ("question", "cut \ud83d"),
     ]:
         with pytest.raises(DataError, match=f"line 3: `{key}`"):
             read(**{key: value})
     with pytest.raises(DataError, match="line 3: `budget` must be on all"):
         read(budget=None)
+
+
+@pytest.mark.parametrize(
+    ("read", "record", "key"),
+    [
+        (question_prompts, {"question": "Q", "answer": "a"}, "system"),
+        (code_prompts, SUM, "Seconds"),
+        (ConceptGraph.read, {"name": "N"}, "Relations"),
+    ],
+)
+def test_a_key_that_is_not_read_is_named(read, record, key, tmp_path, caplog):
+    read(saved(tmp_path, record | {key: None}))
+    assert not caplog.text
+    read(saved(tmp_path, record | {key: "x"}))
+    assert f"['{key}'] are left out" in caplog.text

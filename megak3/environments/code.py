@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megak3.data.records import read_objects
+from megak3.environments.files import records
 from megak3.environments.sandboxed import SandboxEnvironment
 from megak3.errors import ConfigError, DataError
 from megak3.posttrain import Prompt, Trajectory
@@ -39,8 +39,8 @@ class Problem:
 
 def code_prompts(path: str | Path | None = None) -> list[Prompt]:
     """One for each line of a JSONL file. None gives the few that are built in."""
-    prompts = []
-    for place, record in read_objects(file := Path(_BUILT_IN if path is None else path)):
+    prompts, file = [], Path(_BUILT_IN if path is None else path)
+    for place, record in records(file, ("question", "public", "hidden", "seconds")):
         try:
             if not (isinstance(question := record.get("question"), str) and question.strip()):
                 raise DataError(f"it needs the text of its `question`; it has {list(record)[:12]}")

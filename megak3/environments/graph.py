@@ -8,8 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from megak3.data.records import read_objects
 from megak3.environments.bm25 import Index, plain
+from megak3.environments.files import records
 from megak3.errors import ConfigError, DataError
 
 _RELATIONS = ("main method", "usual benchmark", "oldest rival", "key assumption", "closest relative")
@@ -39,7 +39,7 @@ class ConceptGraph:
     def read(cls, path: str | Path) -> "ConceptGraph":
         """From JSONL, with a concept's `name`, `text` and `relations` on each line."""
         concepts, places = [], dict[str, str]()
-        for place, record in read_objects(Path(path)):
+        for place, record in records(Path(path), ("name", "text", "relations")):
             try:
                 concepts.append(concept := _concept(record))
             except DataError as error:

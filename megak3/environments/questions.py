@@ -1,12 +1,13 @@
 """Questions with one right answer, from a file."""
 
 import math
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from megak3.data.conversation import decoded, shown
-from megak3.data.records import read_objects
+from megak3.environments.files import records
 from megak3.errors import DataError
 from megak3.posttrain import Prompt
 
@@ -14,7 +15,7 @@ from megak3.posttrain import Prompt
 def question_prompts(path: str | Path, efforts: Iterable[str | None] = (None,)) -> list[Prompt]:
     """Each line's `question` at each effort, with its `answer` as text, and any `budget` and `domain`."""
     prompts, efforts = list[Prompt](), list(efforts)
-    for place, record in read_objects(Path(path)):
+    for place, record in records(Path(path), ("question", "answer", "budget", "domain")):
         try:
             question, answer = _text(record, "question"), _text(record, "answer").strip()
             domain = "" if record.get("domain") in (None, "") else _text(record, "domain").strip()
@@ -48,6 +49,8 @@ def _text(record: dict[str, Any], key: str) -> str:
 def _budget(value: Any) -> int | None:
     if value in (None, ""):
         return None
+    if isinstance(value, str) and re.fullmatch(r"\d+\.000", value.strip()):  # in much of Europe, thousands
+        raise DataError(f"`budget` is {shown(value)}; write it with no point")
     if type(number := decoded(value)) not in (int, float) or number < 1 or number % 1:
         raise DataError(f"`budget` must be a whole number of tokens, not {shown(value)}")
     return int(number)
