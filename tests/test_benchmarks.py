@@ -104,6 +104,7 @@ def test_a_chat_task_sees_the_tokens_that_fine_tuning_does(run, tmp_path, monkey
         ({"dataset_kwargs": {"data_files": "/absent/rows.jsonl"}}, [], "cannot load"),
         ({}, ["--data", "corpus"], "goes without --data"),
         ({}, ["--effort", "low"], "needs --chat"),
+        ({}, ["--fewshot", "5"], "lower --fewshot"),
     ],
 )
 def test_mistakes_are_named_before_weights_are_read(
@@ -113,6 +114,32 @@ def test_mistakes_are_named_before_weights_are_read(
     with pytest.raises(SystemExit):
         main(["eval", str(run), "--tasks", task(tmp_path, "generate_until", **changes), *flags])
     assert message in capsys.readouterr().err
+
+
+def test_no_task_or_flag_is_dropped_in_silence(run, tmp_path, capsys, caplog, lm_eval):
+    from tokenizers import Tokenizer, models
+
+    path = task(tmp_path, "multiple_choice", num_fewshot=0)
+    with pytest.raises(SystemExit):
+        main(["eval", str(run), "--tasks", path, task(tmp_path, "loglikelihood", task="multiple_choice")])
+    assert "its own `task`" in capsys.readouterr().err
+    main(["eval", str(run), "--tasks", path, "--limit", "1", "--fewshot", "1", "--chat", "--effort", "low"])
+    assert "--fewshot does nothing" in caplog.text and "--effort does nothing" in caplog.text
+    letters = Tokenizer(models.BPE({chr(32 + n): n for n in range(95)}, []))
+    letters.add_special_tokens(["<|endoftext|>"])
+    letters.save(file := str(tmp_path / "tokenizer.json"))
+    main(["eval", str(run), "--tasks", path, "--limit", "1", "--tokenizer", file])
+    assert "the model's own tokenizer is not" in caplog.text
+
+
+@pytest.mark.parametrize("split", [None, "test"])
+def test_a_question_among_its_own_examples_is_named(split, run, tmp_path, caplog, monkeypatch, lm_eval):
+    seen, pairs = [], Scorer.pairs
+    monkeypatch.setattr(Scorer, "pairs", lambda self, given: seen.extend(given) or pairs(self, given))
+    path = task(tmp_path, "loglikelihood", num_fewshot=3, fewshot_split=split)
+    main(["eval", str(run), "--tasks", path, "--seq-len", "16"])
+    leaks = any(context.count(row["q"]) > 1 for (context, _), row in zip(seen, ROWS[:3], strict=False))
+    assert leaks == ("the very answer" in caplog.text) == (split is None)
 
 
 def test_the_missing_extra_is_named(run, capsys, monkeypatch):

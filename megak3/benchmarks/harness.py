@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from megak3.benchmarks.scorer import Question, Scorer
+from megak3.checkpoint.format import some
+from megak3.data.agreement import warn
 from megak3.errors import ConfigError
 from megak3.inference import Sampling
 
@@ -47,6 +49,11 @@ class Tasks(TaskManager):
         except Exception as error:  # from YAML, a task's own code, the Hub or the datasets package
             reason = f"{type(error).__name__}: {error}"
             raise ConfigError(f"lm-eval cannot load {' '.join(names)}. {reason}") from error
+        if len(loaded := [*self.loaded["tasks"], *self.loaded.get("groups", ())]) < len({*names}):
+            raise ConfigError(
+                f"{' '.join(names)} come to only {', '.join(loaded)}, since a task replaces another of its "
+                "name; give each file its own `task`"
+            )
         for name, task in self.loaded["tasks"].items():
             if getattr(task, "UNSAFE_CODE", False) and not unsafe_code:
                 raise ConfigError(
@@ -60,12 +67,39 @@ class Tasks(TaskManager):
     def load(self, names: Any) -> Any:
         return self.loaded
 
+    def check_flags(self, fewshot: int | None, effort: str | None) -> None:
+        tasks = self.loaded["tasks"]
+        if effort and (silent := [name for name, x in tasks.items() if x.OUTPUT_TYPE != "generate_until"]):
+            warn(f"--effort does nothing for {some(silent)}, where the model writes no answer")
+        fixed = [name for name, task in tasks.items() if task.config.num_fewshot == 0]
+        if fewshot and fixed:
+            warn(f"--fewshot does nothing for {some(fixed)}, since lm-eval keeps a task's `num_fewshot: 0`")
+        for name, task in tasks.items():
+            if name not in fixed and (count := task.config.num_fewshot if fewshot is None else fewshot):
+                _check_examples(name, task, count)
+
     def _check(self, name: str, settings: dict[str, Any], seq_len: int) -> None:
         for key in settings.keys() - _UNDERSTOOD:
             if settings[key] not in (None, *_NO_EFFECT.get(key, ())):
                 raise ConfigError(f"{name} generates with {key}, which megak3 lacks; run a copy without it")
         if settings["max_gen_toks"] >= seq_len:
             raise ConfigError(f"{name} writes up to {settings['max_gen_toks']:,} tokens; raise --seq-len")
+
+
+def _check_examples(name: str, task: Any, count: int) -> None:
+    task.set_fewshot_seed(0)  # lm-eval seeds it again before it chooses
+    try:
+        for question in islice(task.eval_docs, 1):
+            task.fewshot_context(question, count)
+    except (ValueError, AssertionError) as error:
+        raise ConfigError(f"{name} cannot give {count} examples ({error}); lower --fewshot") from error
+    config = task.config
+    named = config.fewshot_split or any(getattr(config.fewshot_config, x, None) for x in ("split", "samples"))
+    if config.test_split and not (named or task.has_training_docs() or task.has_validation_docs()):
+        warn(
+            f"{name} takes its examples from its questions, so the model may be shown the very answer. "
+            f"Add `fewshot_split: {config.test_split}` to the task, and lm-eval leaves that one out"
+        )
 
 
 def run(tasks: Tasks, scorer: Scorer, fewshot: int | None) -> dict[str, Any]:

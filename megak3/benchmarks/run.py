@@ -55,6 +55,7 @@ def run_benchmark(benchmark: Benchmark, weights: Weights, settings: Recipe) -> d
         from megak3.benchmarks import harness
 
         tasks = harness.Tasks(benchmark.tasks, data.seq_len, benchmark.limit, benchmark.unsafe_code)
+        tasks.check_flags(benchmark.fewshot, benchmark.effort)
     with join_job(settings.layout, settings.device, timeout=JOIN_SECONDS) as mesh:
         model = load_share(
             weights, mesh, getattr(torch, settings.dtype), settings.block, settings.adapt, packed=True

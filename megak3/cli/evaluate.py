@@ -17,6 +17,7 @@ from megak3.benchmarks.context_plot import check_plot, plot_context
 from megak3.benchmarks.positions import DocumentRows, loss_by_position
 from megak3.benchmarks.retrieval import score_retrieval
 from megak3.benchmarks.run import Benchmark, run_benchmark
+from megak3.cli.source import tokenizer_of
 from megak3.data import Corpus, DataConfig, FiniteSource, builtin_corpus, load_tokenizer
 from megak3.data.agreement import require_tokenizer
 from megak3.data.evidence import is_synthetic, warn_of_parted_questions
@@ -134,6 +135,8 @@ def evaluate(
     )
     check_layout(settings, ranks)
     if names:
+        if tokenizer:
+            tokenizer_of(source, weights, tokenizer)  # which says if it is not the model's
         if scores := run_benchmark(benchmark, weights, settings):
             print(json.dumps(scores))
         return
