@@ -420,3 +420,10 @@ def test_a_plan_passes_on_trains_own_flags(tmp_path, capsys):
     command = capsys.readouterr().out.splitlines()[-1].partition("megak3 train ")[2]
     assert parse("train", Options, shlex.split(command))[1] == Options(tmp_path / "my run", 0)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("gpu", ["h200", "b200"])
+def test_a_plan_says_when_block_scales_take_plain_torch(gpu, caplog):
+    flags = "--gpus 1 --top 0 --dtype bfloat16 --fp8 --fp8-scaling block --model.num-layers 2"
+    main(["plan", "k3-tiny", "--gpu", gpu, *flags.split()])
+    assert ("Block-scaled FP8 needs a Hopper GPU" in caplog.text) == (gpu == "b200")

@@ -85,6 +85,12 @@ def plan(argv: Sequence[str]) -> None:
     cluster, source = _as_measured(cluster, options.network_file, argv)
     given, recipe, default = recipe, with_initial_weights(recipe)[0], load_recipe(argv[0])
     _check_nodes(recipe.layout, options.gpus, cluster.network)
+    if recipe.fp8_scaling == "block" and cluster.gpu.architecture != "sm90":  # meta tensors do not say it
+        logger.warning(
+            "Block-scaled FP8 needs a Hopper GPU. On the %s, plain torch rounds the operands, which is "
+            "slower than no FP8; leave out --fp8 and --fp8-scaling",
+            cluster.gpu.name,
+        )
     recipe, load = without_rollouts(recipe)
     if load and not any(re.match(r"--images\.", word) for word in argv):
         options = replace(options, images=ImageLoad(share=0))
