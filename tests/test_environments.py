@@ -1,5 +1,6 @@
 """The ready environments: a solver earns full reward, and shortcuts earn none."""
 
+import gzip
 import json
 import math
 import random
@@ -9,6 +10,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from megak3 import CheckpointConfig, train
@@ -277,6 +280,18 @@ def test_questions_are_read_as_people_save_them_or_refused_by_line(tmp_path):
             read(**{key: value})
     with pytest.raises(DataError, match="line 3: `budget` must be on all"):
         read(budget=None)
+
+
+def test_a_file_of_problems_may_be_compressed_and_any_other_form_is_named(tmp_path):
+    packed, path = gzip.compress(b'{"question": "Q", "answer": "a"}\n'), tmp_path / "problems.jsonl.gz"
+    path.write_bytes(packed)
+    assert [x.answer for x in question_prompts(path, ["low"])] == ["a"]
+    path.write_bytes(packed[:-12])
+    with pytest.raises(DataError, match=r"cannot read .*gz: Truncated"):
+        question_prompts(path, ["low"])
+    pq.write_table(pa.table({"question": ["Q"], "answer": ["a"]}), path := tmp_path / "problems.parquet")
+    with pytest.raises(DataError, match="is a Parquet file"):
+        question_prompts(path, ["low"])
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def refuse_unreadable(path: Path, file: BinaryIO) -> None:
     file.seek(0)
     for start, problem in _UNREADABLE.items():
         if re.match(start, head):
-            raise DataError(f"{path} is {problem}, or leave it out with --glob")
+            raise DataError(f"{path} is {problem}")
 
 
 def is_damage(error: Exception) -> bool:

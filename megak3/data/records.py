@@ -79,7 +79,12 @@ def training_files(
 def read_objects(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """Those of a JSONL or JSON file, each after its place, as a message would name it."""
     try:
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as text:
+        with path.open("rb") as file:
+            form, codec = detect(path, file, "auto", "")
+            refuse_unreadable(path, file)
+            if form == "parquet":
+                raise DataError(f"{path} is a Parquet file; save its rows as JSONL")
+            text = _decoded(pa.CompressedInputStream(file, codec) if codec else file)
             unit, records = _json_records(path, text)
             for number, record in records:
                 try:
@@ -89,7 +94,7 @@ def read_objects(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
                     raise DataError(f"{path}, {unit} {number}: {problem}") from None
                 yield f"{path}, {unit} {number}", parsed
     except OSError as error:
-        raise DataError(f"cannot read {path}: {error.strerror}") from None
+        raise DataError(f"cannot read {path}: {error.strerror or error}") from None
 
 
 @dataclass(frozen=True)
