@@ -194,6 +194,13 @@ def test_a_teacher_is_built_as_it_was_trained(bases, tmp_path, caplog):
         Trainer(rl(bases, task), Mesh())
 
 
+@pytest.mark.parametrize("source", [False, True])
+def test_a_draft_for_random_weights_gets_a_warning(source, bases, tmp_path, caplog):
+    recipe = replace(MICRO, feed=RaggedFeed, steps=1, init_from=bases / "ab" if source else None)
+    train(draft_training(recipe, 2), tmp_path)
+    assert ("random, frozen weights" in caplog.text) != source
+
+
 @pytest.mark.parametrize("stage", ["rl", "draft"])
 def test_a_stage_freezes_what_the_recipe_does_and_its_own_part(stage, bases):
     def experts(model):
@@ -254,6 +261,7 @@ def test_a_resume_names_another_teacher_reference_or_objective(bases, caplog):
 def test_what_cannot_work_is_refused(bases, tmp_path):
     for changes, message in [
         ({"samples": 3}, "multiple of the task's samples=3"),
+        ({"samples": 2.0}, "samples is 2.0; give a whole number"),
         ({"multiples": {}}, "effort='low'"),
         ({"teachers": {"x": bases / "ab"}}, "domain='y'"),
         ({"prompts": [Prompt("x" * 12)]}, "data.seq_len=12"),

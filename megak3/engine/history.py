@@ -71,6 +71,8 @@ class History:
             self.warn("memory.offload_for_generation does nothing, since this recipe does not generate")
         if self.recipe.mtp_weight not in (0, Recipe.mtp_weight) and not self.recipe.model.mtp and not meta:
             self.warn("mtp_weight does nothing, since the model has no MTP layer; --model.mtp adds one")
+        if self.recipe.model.draft and self.trainer.model.frozen_units and not (source or meta):
+            self.warn("With no --init-from, the draft model learns to follow random, frozen weights")
         if skip := self.recipe.recovery.skip:
             self.warn(f"Leaving out batches {' '.join(skip)}")
         launch = {name: self.record[name] for name in ("started", "command", "ranks")}

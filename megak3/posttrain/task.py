@@ -5,6 +5,7 @@ import math
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cache
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -23,6 +24,7 @@ from megak3.posttrain.environment import Environment, Trajectory
 from megak3.posttrain.harness import Harness
 
 _warn_once = cache(warn)
+_COUNTS = ("samples", "measure", "draft", "rollouts_every")
 
 
 @dataclass(frozen=True)
@@ -228,6 +230,7 @@ class Task:
                 if isinstance(x.budget, str):
                     raise ConfigError(f"a prompt has budget={x.budget!r}; give a number of tokens, or None")
         for name, wanted, fits in [
+            *((x, "a whole number", isinstance(getattr(self, x), Integral)) for x in _COUNTS),
             ("harness", "Harness(tools)", isinstance(self.harness, Harness) or callable(self.harness)),
             ("environment", "the class itself", self.environment is None or callable(self.environment)),
             ("teachers", "{domain: path}", isinstance(self.teachers or {}, Mapping)),
