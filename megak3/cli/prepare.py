@@ -131,10 +131,8 @@ def prepare(
         f"{summary.formats[x]:,} as {name}" for x, name in _NAMES.items() if x in summary.formats
     )
     print(f"Read {len(parts):,} file(s), {size / 1e6:,.1f} MB, in {seconds:,.1f} s: {formats}.")
-    if field != "text" and set(summary.formats) == {"text"}:
-        print(f"--field {field} was not used. If the files hold records, give --format jsonl or csv.")
-    if document != "file" and "text" not in summary.formats:
-        print(f"--document {document} was not used: it divides text files, and a record is one document.")
+    for message in reader.unused_for(summary.formats.keys):
+        print(f"{message}.")
     if image_field not in (None, "images") and not any(sizes["frames"] for sizes in summary.corpora):
         print(f"--image-field {image_field} gave no image.")
     if (bad := summary.bad + len(unreadable)) or summary.empty:

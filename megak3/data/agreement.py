@@ -88,10 +88,7 @@ def _compare(first: Path, second: Path, advice: str, flag: str, allowed: bool) -
         except DataError as error:
             warn(f"cannot tell whether {first} and {second} are the same tokenizer: {error}")
     if difference:
-        problem = f"{first} and {second} are different tokenizers: {difference}"
-        if not allowed:
-            raise DataError(f"{problem}; {advice}. To use them together all the same, pass {flag}")
-        warn(problem)
+        refuse_unless(allowed, f"{first} and {second}", difference, advice, flag)
     elif len(ends := {_eos(our_config), _eos(their_config)}) > 1 and None not in ends:
         warn(
             f"documents end with {_eos(our_config)} for {first}, but with {_eos(their_config)} for {second}; "
@@ -102,6 +99,14 @@ def _compare(first: Path, second: Path, advice: str, flag: str, allowed: bool) -
             f"{first} and {second} have different chat templates; an export carries its chat corpus's, "
             "or after plain text its source's"
         )
+
+
+def refuse_unless(allowed: bool, both: str, difference: str, advice: str, flag: str) -> None:
+    """Two tokenizers that differ. With `flag`, it is only a warning."""
+    problem = f"{both} are different tokenizers: {difference}"
+    if not allowed:
+        raise DataError(f"{problem}; {advice}. To use them together all the same, pass {flag}")
+    warn(problem)
 
 
 def difference_of(first: Tokenizer, second: Tokenizer) -> str | None:

@@ -137,17 +137,21 @@ class Reader:
         return "jsonl" if form == "text" and (self.chat or self.pairs) else form, codec
 
     def unused_flags(self, inputs: Sequence[Input]) -> Iterator[str]:
-        """A message for each that fits none of the files."""
+        """A message for each that fits none of the files. They are opened only until one fits."""
 
-        def is_text(found: Input) -> bool:
-            with found.path.open("rb") as file:
-                return self.for_input(found.field).format_of(found.path, file)[0] == "text"
+        def formats() -> Iterator[str]:
+            for found in inputs:
+                with found.path.open("rb") as file:
+                    yield self.for_input(found.field).format_of(found.path, file)[0]
 
         with suppress(OSError):  # reading it will say what is wrong
-            if self.field != "text" and all(map(is_text, inputs)):
-                yield f"--field {self.field} was not used: if the files hold records, give --format"
-            if self.unit != "file" and not any(map(is_text, inputs)):
-                yield f"--document {self.unit} was not used: it divides text files, and not records"
+            yield from self.unused_for(formats)
+
+    def unused_for(self, formats: Callable[[], Iterable[str]]) -> Iterator[str]:
+        if self.field != "text" and all(x == "text" for x in formats()):
+            yield f"--field {self.field} was not used. If the files hold records, give --format jsonl or csv"
+        if self.unit != "file" and "text" not in formats():
+            yield f"--document {self.unit} was not used: it divides text files, and a record is one document"
 
     def cuts(self, path: Path, file: BinaryIO, step: int) -> list[int]:
         """Where its parts of about `step` bytes begin. Only plain JSONL and Parquet have more than one."""

@@ -6,8 +6,8 @@ import time
 from collections import deque
 
 from megak3.checkpoint import RunDirectory
+from megak3.data.agreement import warn
 from megak3.engine.recipe import Recipe
-from megak3.hf.weights import warn
 
 EXIT_SECONDS = 10.0
 SLOW_DISK = 1e8  # bytes a second for each rank, until a save has been measured

@@ -3,12 +3,12 @@
 import math
 from dataclasses import replace
 
+from megak3.data.agreement import warn
 from megak3.engine import lora
 from megak3.engine.indexers import check_indexer, check_mode
 from megak3.engine.recipe import Recipe
 from megak3.errors import ConfigError
 from megak3.hf import Weights, open_weights
-from megak3.hf.weights import warn
 from megak3.layers.moe import Router
 from megak3.model import Architecture, Model
 from megak3.model.label import Label

@@ -7,13 +7,14 @@ from typing import Any
 
 from megak3.checkpoint import Checkpoint
 from megak3.checkpoint.choice import FOLDER
+from megak3.data.agreement import warn
 from megak3.engine.recipe import Recipe
 from megak3.engine.record import read_record
 from megak3.errors import CheckpointError, ConfigError
 from megak3.hf import Weights
 from megak3.hf.adapter import Apart, Merged, base_of, is_packed, settings_in
 from megak3.hf.adapter_base import pinned
-from megak3.hf.weights import LORA_IN_META, warn
+from megak3.hf.weights import LORA_IN_META
 from megak3.model import LoraConfig, Model
 from megak3.parallel.sharding import Part
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from megak3.checkpoint.choice import FOLDER, candidates, first_whole
+from megak3.data.agreement import warn
 from megak3.engine import lora
 from megak3.engine.indexers import check_indexer
 from megak3.engine.initial import with_initial_weights
@@ -15,7 +16,7 @@ from megak3.engine.recipe import Recipe
 from megak3.engine.record import Record, read_record, settings_of
 from megak3.errors import CheckpointError, ConfigError
 from megak3.hf import Weights
-from megak3.hf.weights import LORA_IN_META, warn
+from megak3.hf.weights import LORA_IN_META
 from megak3.paths import require_local
 
 Meta = dict[str, Any]

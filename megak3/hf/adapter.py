@@ -12,11 +12,12 @@ from torch import Tensor
 from megak3.checkpoint.files import row_chunks
 from megak3.checkpoint.format import Checkpoint, some
 from megak3.checkpoint.load import cut
+from megak3.data.agreement import warn
 from megak3.errors import ConfigError
 from megak3.hf import names
 from megak3.hf.adapter_base import find_base, fingerprint, part_of, reference
 from megak3.hf.shards import Spec
-from megak3.hf.weights import LORA_IN_META, SCALES, CheckpointWeights, HFWeights, Weights, warn
+from megak3.hf.weights import LORA_IN_META, SCALES, CheckpointWeights, HFWeights, Weights
 from megak3.kernels import mxfp4
 from megak3.layers.lora import factor_name, shared_name
 from megak3.model import LoraConfig, Model

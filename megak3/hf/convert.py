@@ -12,6 +12,7 @@ from torch import Tensor
 from megak3.checkpoint.files import new_directory, require_vacant, row_chunks, write_durably
 from megak3.checkpoint.format import describe
 from megak3.checkpoint.save import write_checkpoint
+from megak3.data.agreement import warn
 from megak3.errors import CheckpointError, ConfigError
 from megak3.hf import names
 from megak3.hf.shards import Spec, write_json, write_tensors
@@ -26,7 +27,6 @@ from megak3.hf.weights import (
     Weights,
     open_weights,
     scales_piece,
-    warn,
 )
 from megak3.kernels.mxfp4 import BLOCK, block_scales, encode
 from megak3.model import Architecture, k3_block

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 
+from megak3.data.agreement import warn
 from megak3.errors import ConfigError
 from megak3.hf import names
 from megak3.hf.config import QUANTIZATION, config_to_hf, multimodal_config, nested_config
@@ -25,7 +26,7 @@ from megak3.hf.side_files import (
     with_stops,
 )
 from megak3.hf.tiktoken_json import with_tokenizer_json
-from megak3.hf.weights import Convention, Weights, warn
+from megak3.hf.weights import Convention, Weights
 from megak3.model import K3Config
 
 TargetName = Literal["any", "nemo", "vllm", "sglang", "transformers", "llama.cpp"]

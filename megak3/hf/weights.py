@@ -14,6 +14,7 @@ from megak3.checkpoint.choice import checkpoints_in, first_whole, step_of, step_
 from megak3.checkpoint.files import DTYPES, is_tokenizer_file, patiently, row_chunks, tokenizer_files
 from megak3.checkpoint.format import MANIFEST, Checkpoint, DamageError, some
 from megak3.checkpoint.load import cut, read_checkpoint
+from megak3.data.agreement import warn
 from megak3.errors import CheckpointError, ConfigError
 from megak3.hf import names
 from megak3.hf.config import config_from_hf, dsa_layers, in_hf_terms
@@ -139,12 +140,6 @@ class Weights(ABC):
 def unlabelled(path: Path, label: Label) -> str:
     taken = "the recipe's" if label else "stock K3"
     return f"{path} does not record its block; taking it to be {taken}"
-
-
-def warn(message: str) -> None:
-    """Once in a job, and on stderr."""
-    if os.environ.get("RANK", "0") == "0":
-        logging.getLogger("megak3").warning("%s", message)
 
 
 def open_weights(path: Path | str, *, verify: bool | None = None, base: Path | None = None) -> Weights:

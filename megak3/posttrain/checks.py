@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from megak3.data import DataConfig, Tokenizer, load_tokenizer
-from megak3.data.agreement import difference_of, warn
+from megak3.data.agreement import difference_of, refuse_unless, warn
 from megak3.engine.recipe import Recipe
 from megak3.errors import DataError
 from megak3.posttrain.problems import quoted
@@ -22,13 +22,8 @@ def folder_like(tokenizer: Tokenizer, spec: str | Path, recipe: Recipe) -> Path 
     except DataError:  # which is a reason to name another
         return None
     if difference:
-        problem = f"{stored} and the task's {spec} are different tokenizers: {difference}"
-        if not recipe.data.any_tokenizer:
-            raise DataError(
-                f"{problem}; leave the task's tokenizer out to take the model's. "
-                "To use them together all the same, pass --data.any-tokenizer"
-            )
-        warn(problem)
+        both, advice = f"{stored} and the task's {spec}", "leave the task's tokenizer out to take the model's"
+        refuse_unless(recipe.data.any_tokenizer, both, difference, advice, "--data.any-tokenizer")
     return stored
 
 
