@@ -202,12 +202,19 @@ def test_a_rate_limited_request_waits_its_turn_while_others_get_through(job):
     assert len(job.texts()) == 6 and len(job.prompts) == 7
 
 
-def test_a_failure_of_the_server_is_no_rejection_and_a_rerun_takes_it_up(job):
+def test_a_failure_of_the_server_is_no_rejection_and_a_rerun_takes_it_up(job, tmp_path, caplog):
+    def prepare_warns():
+        caplog.clear()
+        main(["prepare", str(job.out), "--tokenizer", "bytes", "--out", str(tmp_path / "corpus")])
+        return "only some of its rephrasings" in caplog.text
+
     job.answer = lambda prompt: {103: (500, {}), 104: (400, {})}.get(first(prompt), faithful(prompt))
     assert "failed on 1 version(s)" in job.fails() and job.documents() == [1, 2, 5, 6]
+    assert prepare_warns()
     job.answer, job.prompts[:] = faithful, []
     assert re.search(r"refused request +2 +1\n", job.run())
     assert job.documents() == [1, 2, 3, 5, 6] and list(map(first, job.prompts)) == [103]
+    assert not prepare_warns()
 
 
 @pytest.mark.parametrize("status", [400, 401, 429, 500])

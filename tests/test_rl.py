@@ -247,15 +247,23 @@ def test_a_run_resumes_its_paused_rollouts_exactly_and_on_two_ranks(distil, base
     assert_same_run(ranks, whole, 1e-8)
 
 
-def test_a_resume_names_another_teacher_reference_or_objective(bases, caplog):
-    def feed_of(name, kl):
-        task = replace(TASK, teachers=dict.fromkeys("xy", bases / name), reference=bases / name)
-        return trainer_of(reinforcement(rl(bases), task, PolicyGradient(kl=kl))).feed
+def test_a_resume_names_what_else_decides_the_loss(bases, tmp_path, caplog):
+    def said(step, path, objective, **changes):
+        caplog.clear()
+        task = replace(TASK, teachers=dict.fromkeys("xy", path), reference=path, **changes)
+        train(reinforcement(rl(bases, stop_at=step), task, objective), tmp_path / "run")
+        return [x for x in caplog.messages if x.startswith("Changed") and "stop_at" not in x]
 
-    (first := feed_of("ab", 0.1)).restore(first.state())
-    assert "Changed" not in caplog.text
-    feed_of("c", 0.7).restore(first.state())
-    assert all(x in caplog.text for x in ("teachers was", "reference was", "kl was 0.1 and is now 0.7"))
+    first, second, link = PolicyGradient(kl=0.1), PolicyGradient((0.5, 3), kl=0.7), tmp_path / "teacher"
+    link.symlink_to(bases / "ab")
+    assert said(1, link, first) == said(2, link, first) == []
+    link.unlink()
+    link.symlink_to(bases / "c")
+    (only,) = said(3, link, first)
+    assert f"the model in {link} was step" in only
+    text = " ".join(said(4, bases / "c", second, replay_routes=False))
+    named = ["teachers was", "reference was", "replay_routes was True", "kl was 0.1 and is now 0.7", "ratios"]
+    assert all(x in text for x in named) and "None" not in text
 
 
 def test_what_cannot_work_is_refused(bases, tmp_path):

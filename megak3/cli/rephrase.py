@@ -141,6 +141,7 @@ def rephrase(
         )
     finally:
         _show(report := write_report(store, plan["shards"]), plan["documents"] * versions)
+    store.unfinished.unlink(missing_ok=True)
     if not report.accepted:
         raise DataError("no version was accepted; read the report, and try another model with a new --out")
     print(f"Tokenise them with: megak3 prepare {shlex.quote(str(out))} --tokenizer T --out PREFIX")

@@ -15,6 +15,7 @@ from megak3.errors import DataError
 
 _GENERATED = (".bin", ".idx", ".images", ".mask", ".checksums", ".tokenizer", "__pycache__")
 _MARKER, _CURATING = "curated.json", ".curate"
+REPHRASING, UNFINISHED = ".rephrase", "unfinished"
 _SIDES, _ACCOUNTS = ("train", "valid"), (_MARKER, "report.txt", "removed.jsonl.gz")
 
 OnBad = Callable[[DataError], None] | None
@@ -56,6 +57,9 @@ def find_inputs(paths: Sequence[Path], pattern: str, on_bad: OnBad = None) -> li
             f"{len(walk.repeats):,} path(s) lead to what is read already, and are left out, "
             f"such as {walk.repeats[0]}"
         )
+    for folder in dict.fromkeys(x.path.parent for x in inputs):
+        if (folder / REPHRASING / UNFINISHED).exists():
+            warn(f"{folder} holds only some of its rephrasings; repeat `megak3 rephrase` to get the rest")
     if not walk.met_curated and all(x.valid for x in inputs):  # asked for by name, and alone
         return [x._replace(valid=False) for x in inputs]
     return inputs
@@ -67,7 +71,7 @@ def split_warnings(inputs: Sequence[Input]) -> list[str]:
         f"{folder} holds rephrasings, so --valid-fraction may hold out a document that is trained on in "
         "other words; split before you rephrase"
         for folder in dict.fromkeys(x.path.parent for x in inputs)
-        if (folder / ".rephrase").is_dir()
+        if (folder / REPHRASING).is_dir()
     ]
 
 

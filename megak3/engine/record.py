@@ -22,6 +22,7 @@ from megak3.errors import CheckpointError
 
 VERSION = 1
 NAME = "run.json"
+OF_OBJECTIVE = "the objective's "
 
 Record = dict[str, Any]
 
@@ -43,7 +44,12 @@ def settings_of(recipe: Recipe) -> dict[str, Any]:
     """As strict JSON. Code goes by its name."""
     settings = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(recipe)}
     del settings["tokenizer_dir"], settings["base_dir"]
-    settings["objective"] = type(recipe.objective)  # its fields may hold a whole data set
+    settings["objective"] = type(recipe.objective)
+    settings |= {
+        OF_OBJECTIVE + name: x
+        for name, x in getattr(recipe.objective, "__dict__", {}).items()
+        if _is_setting(name, x) and name not in settings
+    }
     settings["indexer"] = recipe.indexer or "train"  # naming the default changes nothing
     settings["feed"] = name_of(recipe.feed)
     settings["curriculum"] = [  # a list is compared whole, and older records lack these fields
@@ -51,6 +57,12 @@ def settings_of(recipe: Recipe) -> dict[str, Any]:
         for stage in recipe.curriculum
     ]
     return _plain(settings)
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    """Numbers and ranges only: an objective's other fields may hold a whole data set."""
+    values = value if isinstance(value, tuple) and len(value) == 2 else [value]
+    return not name.startswith("_") and all(isinstance(x, int | float) for x in values)
 
 
 def changes(saved: Any, now: Any, name: str = "") -> Iterator[str]:

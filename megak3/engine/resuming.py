@@ -13,7 +13,7 @@ from megak3.engine import lora
 from megak3.engine.indexers import check_indexer
 from megak3.engine.initial import with_initial_weights
 from megak3.engine.recipe import Recipe
-from megak3.engine.record import Record, read_record, settings_of
+from megak3.engine.record import OF_OBJECTIVE, Record, read_record, settings_of
 from megak3.errors import CheckpointError, ConfigError
 from megak3.hf import Weights
 from megak3.hf.weights import LORA_IN_META
@@ -57,7 +57,8 @@ def outset(recipe: Recipe, out: Path) -> Outset:
         recipe = skipping(recipe, *record["settings"]["recovery"]["skip"])
         now = settings_of(recipe)
         before = {"indexer": "train", "indexer_weight": Recipe.indexer_weight} | record["settings"]
-        if from_step is not None and all(before.get(name) == now[name] for name in _COURSE):
+        course = [*_COURSE, *(name for name in before if name.startswith(OF_OBJECTIVE))]
+        if from_step is not None and all(before.get(name) == now.get(name) for name in course):
             warn(f"These settings already went back to step {from_step}; the run does not go back again")
             from_step = None
     source = [str(recipe.init_from), str(Path(recipe.init_from).resolve())] if recipe.init_from else []

@@ -200,7 +200,9 @@ class Rollouts:
             if self.mesh.rank == 0:
                 again = f". The {len(self.pool)} paused prompt(s) begin again" * bool(self.pool)
                 logger.warning("Changed: %s%s", "; ".join(changed), again)
-        if self.mesh.rank == 0 and (changed := list(changes(state.get("aims", {}), self._aims()))):
+        now = self._aims()
+        before = {name: aim for name, aim in state.get("aims", {}).items() if name in now}
+        if self.mesh.rank == 0 and (changed := list(changes(before, now))):
             logger.warning("Changed: %s", "; ".join(changed))
 
     def close(self) -> None:
@@ -214,11 +216,11 @@ class Rollouts:
 
     def _aims(self) -> dict[str, str]:
         """What decides the loss, but not the episodes, so paused ones outlast a change."""
-        task, objective = self.task, self.recipe.objective
+        task = self.task
         teachers = {key: str(path) for key, path in sorted(task.teachers.items(), key=str)}
         aims = {"the task's teachers": str(teachers), "the task's reference": str(task.reference)}
-        names = ("ratios", "penalty", "teacher_clip", "kl")
-        return aims | {f"the objective's {name}": str(getattr(objective, name, None)) for name in names}
+        aims["the task's replay_routes"] = str(task.replay_routes)
+        return aims | {f"the model in {path}": mark for path, mark in self.teachers.marks.items()}
 
     @contextmanager
     def _generating(self) -> Iterator[Engine]:

@@ -18,7 +18,9 @@ from megak3.engine.scorers import is_own_base, open_scorer
 from megak3.engine.spare import SpareMemory
 from megak3.engine.streaming import StreamedModel
 from megak3.errors import ConfigError
-from megak3.hf import open_weights
+from megak3.hf import Weights, open_weights
+from megak3.hf.adapter import Merged
+from megak3.hf.adapter_base import fingerprint
 from megak3.layers import Batch
 from megak3.model import Model
 from megak3.model.lora import base_alone
@@ -34,12 +36,15 @@ class Teachers:
         self.student, self.patches = student, recipe.memory.vision_patches
         self.spare = SpareMemory(student.mesh.device, recipe.memory)  # until a trainer lends its own
         self.models: dict[str | Path, Model] = {}
+        self.marks: dict[str | Path, str] = {}
+        """Each tells its model from another that comes to lie at the same path."""
         self._bases, sources = set[str | Path](), {}
         for path in dict.fromkeys(paths):
             weights = open_weights(path)
             common_tokenizer([tokenizer_dir, weights.tokenizer_dir], any_tokenizer=recipe.data.any_tokenizer)
             if weights.path != Path(path) and student.mesh.rank == 0:  # a run's newest step may change
                 logging.getLogger("megak3").info("%s scores with %s", path, weights.path)
+            self.marks[path] = _mark(weights, Path(path))
             if is_own_base(weights, recipe):
                 self._bases.add(path)
             else:
@@ -74,6 +79,11 @@ class Teachers:
         for streamed in self.streamed.values():
             streamed.close()
         self.models, self.streamed = {}, {}
+
+
+def _mark(weights: Weights, path: Path) -> str:
+    values = fingerprint(weights.factors if isinstance(weights, Merged) else weights)
+    return values if weights.path == path else f"{weights.path.name} ({values})"
 
 
 def _log_probs(model: Model, sources: list[Tensor], batch: Batch) -> Tensor:

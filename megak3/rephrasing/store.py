@@ -8,6 +8,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from megak3.data.inputs import REPHRASING, UNFINISHED
 from megak3.data.pictures import IMAGE_MARK
 from megak3.data.records import Reader
 from megak3.data.shards import durable
@@ -25,7 +26,12 @@ class Store:
 
     @property
     def state(self) -> Path:
-        return self.out / ".rephrase"
+        return self.out / REPHRASING
+
+    @property
+    def unfinished(self) -> Path:
+        """There until every version is accepted or given up, so that readers of the folder can say so."""
+        return self.state / UNFINISHED
 
     @property
     def job(self) -> Path:
@@ -62,6 +68,7 @@ class Store:
             write(self.file("input", shard), records)
         if not counts["documents"]:
             raise DataError("the files hold no document to rephrase")
+        write(self.unfinished, [])
         write(self.job, [identity | counts])
 
     def resume(self, identity: dict[str, Any]) -> dict[str, Any]:
