@@ -136,6 +136,23 @@ def test_the_tokenizer_that_a_trainer_saved_beside_the_adapter_is_used(runs, tmp
     assert "LICENSE" in names and not names & {"training_args.bin", "adapter_config.json"}
 
 
+@pytest.mark.parametrize("tokenizer", [False, True])
+def test_a_generation_config_beside_the_adapter_is_used(runs, tmp_path, tokenizer, caplog):
+    adapter = shutil.copytree(runs / "own-peft", tmp_path / "adapter")
+    shutil.rmtree(adapter / "tokenizer")
+    base = shutil.copytree(runs / "base", tmp_path / "base")
+    for folder in [base, adapter][: 1 + tokenizer]:
+        load_tokenizer("bytes").save(folder)
+    (base / "generation_config.json").write_text('{"eos_token_id": 5, "temperature": 2}')
+    (adapter / "generation_config.json").write_text('{"eos_token_id": 7, "temperature": 0.5}')
+    (adapter / "chat_template.jinja").write_text("own")
+    export_hf(adapter, tmp_path / "merged", base=base)
+    merged = json.loads((tmp_path / "merged/generation_config.json").read_text())
+    assert {5, 7} <= set(merged["eos_token_id"]) and merged["temperature"] == 0.5
+    assert (tmp_path / "merged/tokenizer.json").exists()
+    assert ("chat_template.jinja is not read" in caplog.text) != tokenizer
+
+
 @pytest.mark.parametrize(
     ("keys", "tensors", "message"),
     [

@@ -42,6 +42,13 @@ def test_bytes():
         tokenizer.special("<s>")
 
 
+def test_saved_bytes_keep_a_chat_template_that_was_put_beside_them(tmp_path):
+    load_tokenizer("bytes").save(tmp_path / "first")
+    (tmp_path / "first/chat_template.jinja").write_text("own")
+    load_tokenizer(tmp_path / "first").save(tmp_path / "second")
+    assert load_tokenizer(tmp_path / "second").chat_templates == {"default": "own"}
+
+
 def test_hugging_face_reads_saved_bytes_with_the_same_ids(tmp_path):
     import tokenizers
 

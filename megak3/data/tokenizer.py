@@ -150,13 +150,13 @@ class ByteTokenizer(Tokenizer):
 
     vocab_size = 288
 
-    def __init__(self, eos: str | None = None) -> None:
+    def __init__(self, eos: str | None = None, *, files: Mapping[str, bytes] | None = None) -> None:
+        """`files` are those that it was stored with, such as a chat template."""
         specials = _special_ids(dict(enumerate(_BYTE_SPECIALS)), 256, self.vocab_size - 256)
         self._spellings = [bytes([byte]) for byte in range(256)] + [name.encode() for name in specials]
         config = {"bos_token": "[BOS]", "pad_token": "[PAD]", "clean_up_tokenization_spaces": False}
-        super().__init__(
-            {_JSON: _byte_level_json(specials), _CONFIG: json.dumps(config).encode()}, specials, eos
-        )
+        own = {_JSON: _byte_level_json(specials), _CONFIG: json.dumps(config).encode()}
+        super().__init__({**own, **(files or {})}, specials, eos)
 
     def encode(self, text: str) -> list[int]:
         return list(text.encode())
@@ -365,7 +365,7 @@ def load_tokenizer(spec: str | Path, *, eos: str | None = None) -> Tokenizer:
         if _TIKTOKEN in files:
             return KimiTokenizer(files, eos)
         if files[_JSON] == ByteTokenizer()._files[_JSON]:
-            return ByteTokenizer(eos)
+            return ByteTokenizer(eos, files=files)
         return JsonTokenizer(files, eos)
     except DataError as error:
         raise DataError(f"tokenizer {spec}: {error}") from error

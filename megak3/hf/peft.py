@@ -20,6 +20,7 @@ from megak3.checkpoint.files import (
 )
 from megak3.checkpoint.format import some
 from megak3.checkpoint.load import cut
+from megak3.data.agreement import warn
 from megak3.errors import CheckpointError, ConfigError
 from megak3.hf import names
 from megak3.hf.adapter import Merged
@@ -27,7 +28,7 @@ from megak3.hf.adapter_base import VERSION, find_base, fingerprint, reference
 from megak3.hf.convert import Progress
 from megak3.hf.kimi_linear import is_kimi_linear, with_released_names
 from megak3.hf.shards import Spec, read_header, read_json, write_file, write_json
-from megak3.hf.side_files import VOCABULARIES, run_files, side_files
+from megak3.hf.side_files import GENERATION, VOCABULARIES, run_files, side_files, stops_in, with_stops
 from megak3.hf.weights import PEFT_CONFIG, Weights, open_weights
 from megak3.layers.lora import factor_name
 from megak3.model import LoraConfig
@@ -151,8 +152,8 @@ class _Factors(Weights):
         self.files_dir = path / FILES if (path / FILES).is_dir() else None
         has_tokenizer = any(is_tokenizer_file(file.name) for file in tokenizer_files(self.files_dir))
         self.tokenizer_dir = self.files_dir if has_tokenizer else None
-        if any((path / name).exists() for name in VOCABULARIES) and not (path / "config.json").exists():
-            self._take_tokenizer(base)
+        if not (path / "config.json").exists():
+            self._take_files(base)
         if not (path / TENSORS).exists():
             raise CheckpointError(f"{path} has no {TENSORS}; other formats are not read")
         stored = {name.removeprefix(_PREFIX): x for name, x in read_header(path / TENSORS).items()}
@@ -161,10 +162,19 @@ class _Factors(Weights):
         }
         self.tensors = {name: Spec(name, x.shape, x.dtype) for name, x in self._stored.items()}
 
-    def _take_tokenizer(self, base: Weights) -> None:
-        """Trainers save the one that they trained with beside the adapter. Other files stay the base's."""
-        files = run_files(self.files_dir or base.files_dir, self.path, (), base.config.eos_token_id)
-        self.tokenizer_dir, self.files_dir = self.path, Path(mkdtemp(prefix="megak3-"))
+    def _take_files(self, base: Weights) -> None:
+        """Trainers save a tokenizer and a generation config beside the adapter. The rest is the base's."""
+        below, files = self.files_dir or base.files_dir, None
+        if any((self.path / name).exists() for name in VOCABULARIES):
+            files, self.tokenizer_dir = run_files(below, self.path, (), base.config.eos_token_id), self.path
+        elif template := next(self.path.glob("chat_template.*"), None):
+            warn(f"{template} is not read, since no tokenizer lies beside it; save the tokenizer there too")
+        if (self.path / GENERATION).exists():
+            files = files or side_files(below)
+            files = with_stops(files | {GENERATION: side_files(self.path)[GENERATION]}, stops_in(files))
+        if files is None:
+            return
+        self.files_dir = Path(mkdtemp(prefix="megak3-"))
         weakref.finalize(self, shutil.rmtree, self.files_dir, ignore_errors=True)
         for name, data in files.items():
             (self.files_dir / name).write_bytes(data)

@@ -45,7 +45,7 @@ def side_files(folder: Path | None) -> Files:
         return {}
     paths, released = tokenizer_files(folder), (folder / "config.json").exists()
     if (folder / PEFT_CONFIG).exists():  # beside the adapter, and a trainer's logs and state
-        paths = [path for path in paths if is_tokenizer_file(path.name)]
+        paths = [path for path in paths if is_tokenizer_file(path.name) or path.name == GENERATION]
     if released:
         paths += [x for x in folder.iterdir() if x.is_file() and any(fnmatch(x.name, p) for p in _OTHERS)]
     try:
