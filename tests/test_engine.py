@@ -460,6 +460,9 @@ def test_a_bad_request_is_refused_and_disturbs_nothing():
         ({"seed": 0.5}, "seed=0.5"),
         ({"top_logprobs": 1000}, "top_logprobs=1000"),
         ({"stop_ids": ["x"]}, "stop_ids"),
+        ({"stop_ids": 1}, "stop_ids"),
+        ({"stop_ids": iter([1])}, "stop_ids"),
+        ({"images": iter([])}, "images must be a list"),
         ({"images": [image(0, 3)]}, "covers tokens 3 to 8"),
         ({"images": [image(0, 0), image(0, 1)]}, "clear of other images"),
         ({"images": [image(0, 0, Grid(5, 2, 2))]}, "5 frames"),
@@ -473,6 +476,9 @@ def test_a_bad_request_is_refused_and_disturbs_nothing():
     assert_no_leak(engine)
     with pytest.raises(ConfigError, match="no room for a text"):
         Engine(engine.model, cache_bytes=1000)
+    for name in "cache_bytes", "host_tokens":
+        with pytest.raises(ConfigError, match=rf"{name}=100000\.0.*integer"):
+            Engine(engine.model, **{name: 1e5})
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

@@ -137,6 +137,19 @@ def test_bad_requests_are_refused(prompt, depth):
         generate(random_model(MICRO), [Sample(prompt, 1)], draft=depth)
 
 
+def test_a_batch_for_a_prompt_and_a_lone_stop_id_are_refused():
+    with pytest.raises(ConfigError, match="one row of ids"):
+        generate(random_model(MICRO), [Sample(torch.tensor([[1, 2]]), 1)])
+    with pytest.raises(ConfigError, match="stop=2 must be a set"):
+        generate(random_model(MICRO), [Sample([1], 1)], stop=2)
+
+
+@pytest.mark.parametrize("limit", [5, 6])
+def test_a_text_beyond_the_models_length_gets_a_warning(limit, caplog):
+    generate(random_model(replace(MICRO, max_positions=8)), [sample := Sample([1, 2, 3], limit)])
+    assert len(sample.tokens) == limit and ("beyond the 8 " in caplog.text) == (limit == 6)
+
+
 @pytest.mark.parametrize("counts", [None, [1, 3]])
 def test_the_step_kernel_equals_the_chunked_recurrence(counts, fused, monkeypatch):
     torch.manual_seed(0)

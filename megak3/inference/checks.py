@@ -1,6 +1,6 @@
 """Refuses the models that cached generation would get wrong, and the requests that it cannot serve."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from numbers import Integral, Real
 
 import torch
@@ -74,8 +74,10 @@ def check_request(request: Request, config: K3Config, max_length: int | None) ->
         )
     if not _are_ids(prompt, size):
         raise ConfigError(f"a prompt needs at least one token, and all must be integers in 0 to {size - 1}")
-    if not _integers(request.stop_ids):
-        raise ConfigError("stop_ids must be integers")
+    if not (isinstance(request.stop_ids, Collection) and _integers(request.stop_ids)):  # no iterator
+        raise ConfigError("stop_ids must be a set or a list of integers")
+    if not isinstance(request.images, Sequence):
+        raise ConfigError("images must be a list")
     if not 0 <= request.top_logprobs <= MOST_TOP_LOGPROBS:
         raise ConfigError(f"top_logprobs={request.top_logprobs} must lie in 0 to {MOST_TOP_LOGPROBS}")
     if not 0 <= request.resumed <= len(prompt):

@@ -4,11 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
+from numbers import Integral
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from megak3.data.agreement import warn
 from megak3.engine.capacity import host_memory
 from megak3.errors import ConfigError
 from megak3.inference.checks import check_caches, check_generation, check_request, is_ragged, why_not_graphs
@@ -92,8 +94,10 @@ class Engine:
         sizes = {"cache_tokens": cache_tokens, "cache_bytes": cache_bytes, "sequences": sequences}
         others = {"vocabulary": vocabulary, "max_length": max_length, "block": block, "piece": piece}
         for name, size in (sizes | others | {"batch": batch}).items():
-            if size is not None and size < 1:
-                raise ConfigError(f"{name}={size} must be at least 1")
+            if size is not None and not (isinstance(size, Integral) and size >= 1):
+                raise ConfigError(f"{name}={size} must be at least 1, and an integer")
+        if not (isinstance(host_tokens, Integral) and isinstance(host_bytes, Integral)):
+            raise ConfigError(f"host_tokens={host_tokens} and host_bytes={host_bytes} must be integers")
         if (
             sum(map(bool, sizes.values())) > 1
             or (host_tokens and host_bytes)
@@ -125,6 +129,11 @@ class Engine:
             )
         self.max_length = min(max_length or model.config.max_positions, room)
         """The most tokens in a request's prompt and continuation together."""
+        if self.max_length > (trained := model.config.max_positions):
+            warn(
+                f"Texts may reach {self.max_length:,} tokens, beyond the {trained:,} of the model's "
+                "max_position_embeddings"
+            )
         with model.inference():
             check_caches(model, draft, self.max_length)
 

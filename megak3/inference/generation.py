@@ -3,7 +3,7 @@
 import math
 import sys
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -60,6 +60,8 @@ def generate(
     check_generation(model, draft)
     mesh, busy = model.mesh, [sample for sample in samples if not sample.done]
     custom = getattr(sampling.probabilities, "__func__", None) is not Sampling.probabilities
+    if not isinstance(stop, Iterable):
+        raise ConfigError(f"stop={stop!r} must be a set or a list of ids")
     stop = {_plain(token) for token in stop if token is not None}  # as a config's missing eos_token_id is
     requests = [_request(sample, Sampling() if custom else sampling, stop) for sample in busy]
     for request in requests:
@@ -111,6 +113,8 @@ def generate(
 
 def _request(sample: Sample, sampling: Sampling, stop: Collection[int]) -> Request:
     """For what the sample still lacks."""
+    if getattr(sample.prompt, "ndim", 1) != 1:
+        raise ConfigError("a prompt is one row of ids; give each row of a batch its own Sample")
     return Request(
         [*map(_plain, sample.prompt), *sample.tokens] if len(sample.prompt) else [],
         math.ceil(min(sample.limit, sys.maxsize)) - len(sample.tokens),
