@@ -270,6 +270,7 @@ def test_what_cannot_work_is_refused(bases, tmp_path):
     for changes, message in [
         ({"samples": 3}, "multiple of the task's samples=3"),
         ({"samples": 2.0}, "samples is 2.0; give a whole number"),
+        ({"cache_tokens": 1e4}, "cache_tokens is 10000.0; give a whole number"),
         ({"multiples": {}}, "effort='low'"),
         ({"teachers": {"x": bases / "ab"}}, "domain='y'"),
         ({"prompts": [Prompt("x" * 12)]}, "data.seq_len=12"),

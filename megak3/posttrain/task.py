@@ -24,7 +24,8 @@ from megak3.posttrain.environment import Environment, Trajectory
 from megak3.posttrain.harness import Harness
 
 _warn_once = cache(warn)
-_COUNTS = ("samples", "measure", "draft", "rollouts_every")
+_COUNTS = ("samples", "measure", "draft", "rollouts_every", "host_tokens")
+_OPTIONAL_COUNTS = ("cache_tokens", "workers", "rollouts_kept")
 
 
 @dataclass(frozen=True)
@@ -231,6 +232,7 @@ class Task:
                     raise ConfigError(f"a prompt has budget={x.budget!r}; give a number of tokens, or None")
         for name, wanted, fits in [
             *((x, "a whole number", isinstance(getattr(self, x), Integral)) for x in _COUNTS),
+            *((x, "a whole number", isinstance(getattr(self, x), Integral | None)) for x in _OPTIONAL_COUNTS),
             ("harness", "Harness(tools)", isinstance(self.harness, Harness) or callable(self.harness)),
             ("environment", "the class itself", self.environment is None or callable(self.environment)),
             ("teachers", "{domain: path}", isinstance(self.teachers or {}, Mapping)),
