@@ -513,11 +513,14 @@ def test_generate_prefills_a_large_batch_in_pieces(monkeypatch):
         (0, {"lora": LoraConfig(rank=16, packed=True, targets=("attention",))}),
         (0, {"qat": True}),
         (0, {"fp8": True}),
+        (3, {"bound": None}),
     ],
-    ids=["plain", "draft", "adapters", "packed adapters", "packed", "qat", "fp8"],
+    ids=["plain", "draft", "adapters", "packed adapters", "packed", "qat", "fp8", "softplus gate"],
 )
 def test_graphs_give_the_eager_steps_tokens(draft, changes, caplog):
-    config = replace(K3_SMALL, num_layers=4, mtp=bool(draft))
+    changes = dict(changes)
+    kda = replace(K3_SMALL.kda, gate_lower_bound=changes.pop("bound", -5.0))
+    config = replace(K3_SMALL, num_layers=4, mtp=bool(draft), kda=kda)
     trainer = Trainer(Recipe(config, feed=RaggedFeed, **changes), Mesh(device="cuda"))
     trainer.initialize()
     model, found = trainer.model, []

@@ -150,19 +150,25 @@ def test_a_text_beyond_the_models_length_gets_a_warning(limit, caplog):
     assert len(sample.tokens) == limit and ("beyond the 8 " in caplog.text) == (limit == 6)
 
 
+@pytest.mark.parametrize("bound", [-5.0, None])
 @pytest.mark.parametrize("counts", [None, [1, 3]])
-def test_the_step_kernel_equals_the_chunked_recurrence(counts, fused, monkeypatch):
+def test_the_step_kernel_equals_the_chunked_recurrence(counts, bound, fused, monkeypatch):
     torch.manual_seed(0)
     dim, lengths = 128 if fused.type == "cuda" else 16, counts or [3, 3]
     inputs = [*torch.randn(4, 2, 3, 2, dim), torch.randn(2, 3, 2)]
     rest = torch.randn(2), torch.randn(2 * dim), torch.randn(2, 2, dim, dim)
     out, state = kda_steps(
-        *(x.to(fused) for x in (*inputs, *rest)), -5.0, counts and torch.tensor(counts, device=fused)
+        *(x.to(fused) for x in (*inputs, *rest)), bound, counts and torch.tensor(counts, device=fused)
     )
     monkeypatch.setenv("MEGAK3_KERNELS", "reference")
     kept = torch.arange(3) < torch.tensor(lengths)[:, None]
     expected = kda(
-        *(x[kept] for x in inputs), *rest[:2], Packing(lengths), initial_state=rest[2], return_state=True
+        *(x[kept] for x in inputs),
+        *rest[:2],
+        Packing(lengths),
+        lower_bound=bound,
+        initial_state=rest[2],
+        return_state=True,
     )
     torch.testing.assert_close((out.cpu()[kept], state.cpu()), expected, rtol=1e-4, atol=1e-5)
 

@@ -127,12 +127,12 @@ def optimizer() -> None:
 
 
 def decoding() -> None:
-    for count in (1, 8):
+    for count, bound in (1, -5.0), (8, -5.0), (8, None):
         inputs = [*(new(2, count, 96, 128) for _ in range(4)), new(2, count, 96)]
         gates, states, pages = (wide(96), wide(96 * 128)), wide(2, 96, 128, 128), whole(2).long()
         replay = (deferred(*inputs[1:]), pages) if count > 1 else None
-        kda_steps(*inputs, *gates, states, -5.0)
-        kda_decode(inputs, *gates, states, pages, -5.0, replay=replay, tentative=count > 1)
+        kda_steps(*inputs, *gates, states, bound)
+        kda_decode(inputs, *gates, states, pages, bound, replay=replay, tentative=count > 1)
         latents = Paged(new(2, 64, 576), whole(2, 64).long(), pages, 4096)
         paged_attention(new(2 * count, 96, 576), latents, Packing([count] * 2), 512, 0.1)
         conv_decode(

@@ -127,8 +127,9 @@ def test_sampling_follows_the_softmax_and_its_running_sum(fused, poisoned, monke
     assert 0 <= pick(weights[:1] * torch.nan, uniform[:1].to(fused)) < size
 
 
+@pytest.mark.parametrize("bound", [-5.0, None])
 @pytest.mark.parametrize("tentative", [False, True])
-def test_one_pass_replays_the_kept_tokens_and_runs_the_next(tentative, fused, monkeypatch):
+def test_one_pass_replays_the_kept_tokens_and_runs_the_next(tentative, bound, fused, monkeypatch, caplog):
     torch.manual_seed(0)
     dim, kept, pages = 128 if fused.type == "cuda" else 16, torch.tensor([0, 2]), torch.tensor([2, 0])
     inputs, gates = (
@@ -142,7 +143,7 @@ def test_one_pass_replays_the_kept_tokens_and_runs_the_next(tentative, fused, mo
     out = kda_decode(
         [x[:, 3:].to(fused) for x in inputs],
         *(x.to(fused) for x in gates),
-        *(states, pages.to(fused), -5.0),
+        *(states, pages.to(fused), bound),
         replay=(rows.to(fused), kept.to(fused)),
         tentative=tentative,
     )
@@ -150,7 +151,8 @@ def test_one_pass_replays_the_kept_tokens_and_runs_the_next(tentative, fused, mo
 
     def chunked(used, first):
         row = Packing(used.sum(1)[used.any(1)].tolist())
-        return kda(*(x[used] for x in inputs), *gates, row, initial_state=first, return_state=True)
+        own = (x[used] for x in inputs)
+        return kda(*own, *gates, row, lower_bound=bound, initial_state=first, return_state=True)
 
     expected = before[:, :2].clone()
     outputs, after = chunked(counted | (torch.arange(5) >= 3), expected[pages])
@@ -160,3 +162,4 @@ def test_one_pass_replays_the_kept_tokens_and_runs_the_next(tentative, fused, mo
         expected[pages] = after
     actual = out.cpu().flatten(0, 1), states.cpu()
     torch.testing.assert_close(actual, (outputs[[0, 1, 4, 5]], expected), rtol=1e-4, atol=1e-5)
+    assert "slow path" not in caplog.text

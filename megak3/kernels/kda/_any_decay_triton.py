@@ -23,6 +23,7 @@ from megak3.kernels.kda._tiles_triton import (
     narrow,
     narrow_bounded,
     sigmoid2,
+    softplus,
     tile,
     widen,
 )
@@ -158,9 +159,7 @@ def _gate(gates, length, a_log, dt_bias, lower_bound):
     valid, rate = tl.arange(0, CHUNK) < length, tl.exp(tl.load(a_log))
     logit = tl.trans(tl.load(gates, valid[:, None], 0.0)).to(tl.float32) + tl.load(dt_bias)[:, None]
     if lower_bound is None:
-        small = tl.exp(-tl.abs(logit))
-        rest = tl.where(small < 0.01, small * (1 - small * (0.5 - small * (1 / 3))), tl.log(1 + small))
-        log = -rate * (tl.where(logit < 0, 0.0, logit) + rest)
+        log = -rate * softplus(logit)
         by_logit, by_rate = -rate * sigmoid2(logit * LOG2_E), log
     else:
         log = lower_bound * sigmoid2(logit * (rate * LOG2_E))

@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from megak3.kernels.kda._tiles_triton import softplus
 from megak3.kernels.kda.reference import NORM_EPS
 
 COLUMNS, WARPS = 32, 4
@@ -95,7 +96,11 @@ def _update(state, k, v, gate, beta, rate, bias, lower_bound, EPS: tl.constexpr)
     # All loads come first, since the compiler moves none across the sums' barriers.
     k, v, gate, beta = tl.load(k), tl.load(v), tl.load(gate), tl.load(beta)
     key = _unit(k, EPS)
-    state *= tl.exp(lower_bound * tl.sigmoid(rate * (gate.to(tl.float32) + bias)))[:, None]
+    logit = gate.to(tl.float32) + bias
+    if lower_bound is None:
+        state *= tl.exp(-rate * softplus(logit))[:, None]
+    else:
+        state *= tl.exp(lower_bound * tl.sigmoid(rate * logit))[:, None]
     error = v.to(tl.float32) - tl.sum(key[:, None] * state, 0)
     return state + key[:, None] * (tl.sigmoid(beta.to(tl.float32)) * error)[None, :]
 

@@ -88,6 +88,14 @@ def sigmoid2(x, times=1.0):
 
 
 @triton.jit
+def softplus(x):
+    """A series stands in where 1 + e^-|x| would round the small term away."""
+    small = tl.exp(-tl.abs(x))
+    rest = tl.where(small < 0.01, small * (1 - small * (0.5 - small * (1 / 3))), tl.log(1 + small))
+    return tl.where(x < 0, 0.0, x) + rest
+
+
+@triton.jit
 def scaled_columns(rows, scale):
     """The transpose of `rows * scale`, which crosses between threads in 16 bits."""
     return tl.trans(narrow_bounded(widen(rows) * scale, rows.dtype)).to(tl.float32)

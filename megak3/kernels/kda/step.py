@@ -32,7 +32,7 @@ def kda_steps(
     sequences, tokens, heads, dim = q.shape
     if state.shape != (sequences, heads, dim, dim):
         raise ValueError(f"state has shape {tuple(state.shape)}; expected {(sequences, heads, dim, dim)}")
-    if (backend := choose("kda_steps", q, triton=_unsupported(dim, lower_bound))) == "meta":
+    if (backend := choose("kda_steps", q, triton=_unsupported(dim))) == "meta":
         out, after = q.new_empty(q.shape), state.new_empty(state.shape)
         ledger().launch([q, k, v, gate, beta, state, out, after])
         return out, after
@@ -79,7 +79,7 @@ def kda_decode(
         raise ValueError(
             f"q is {tuple(q.shape)}, states {tuple(states.shape)} and pages {tuple(pages.shape)}"
         )
-    if choose("kda_decode", q, triton=_unsupported(q.shape[3], lower_bound)) == "triton":
+    if choose("kda_decode", q, triton=_unsupported(q.shape[3])) == "triton":
         from megak3.kernels.kda._step_triton import decode
 
         return decode(q, k, v, gate, beta, a_log, dt_bias, states, pages, lower_bound, replay, tentative)
@@ -110,6 +110,5 @@ def replayed(
     return kda_steps(k, k, v, gate, beta[..., 0], a_log, dt_bias, state, lower_bound, counts.contiguous())[1]
 
 
-def _unsupported(dim: int, lower_bound: float | None) -> str | None:
-    odd = lower_bound is None or dim not in (16, 32, 64, 128)
-    return "the kernel needs a bounded gate, and a head width of 16, 32, 64 or 128" if odd else None
+def _unsupported(dim: int) -> str | None:
+    return None if dim in (16, 32, 64, 128) else "the kernel needs a head width of 16, 32, 64 or 128"
