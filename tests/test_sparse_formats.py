@@ -251,6 +251,9 @@ def test_an_edit_that_our_code_would_ignore_is_refused_there_and_here(tmp_path):
         ("dsa_config", "index_k_norm_type", "rmsnorm"),
         ("dsa_config", "index_norm_eps", 1e-3),
         ("dsa_config", "index_topk", 0),
+        ("dsa_config", "index_topk", 2.5),
+        ("dsa_config", "index_top_k", 2),
+        ("dsa_config", "dsa_layers", []),
         ("dsa_config", "dsa_layers", [1, 2, 3]),
         ("text_config", "dsa_config", None),
         ("text_config", "index_topk", 7),
@@ -268,6 +271,21 @@ def test_an_edit_that_our_code_would_ignore_is_refused_there_and_here(tmp_path):
             loaded(out)
         with pytest.raises(ConfigError, match=key):
             open_weights(out)
+
+
+def test_our_code_follows_a_later_top_k_and_refuses_an_indexer_without_weights(tmp_path):
+    trained_run(tmp_path / "run", SMALL)
+    export_hf(tmp_path / "run", out := tmp_path / "out")
+    model = loaded(out)
+    before = model(IDS).logits
+    model.config.get_text_config().dsa_config["index_topk"] = 1
+    model.save_pretrained(tmp_path / "saved")
+    after = model(IDS).logits
+    assert not torch.equal(after, before) and torch.equal(after, loaded(tmp_path / "saved")(IDS).logits)
+    kept = {name: x for name, x in tensors_in(out).items() if ".2.self_attn.indexer." not in name}
+    save_file(kept, out / "model.safetensors")
+    with pytest.raises(ValueError, match=r"lack .*layers\.2\.self_attn\.indexer"):
+        loaded(out)
 
 
 def test_padded_batches_generate_our_greedy_tokens(tmp_path, monkeypatch):

@@ -35,6 +35,7 @@ FIXED_INDEXER = {
     "index_topk_freq": 1,
     "indexer_use_fp8": False,
 }
+INDEXER_KEYS = {"dsa_layers", "index_topk", "index_num_heads", "index_head_dim", "index_skip_topk_offset"}
 
 
 class K3TextConfig(PretrainedConfig):
@@ -229,10 +230,12 @@ def check_config(whole: PretrainedConfig) -> None:
         return
     if any(getattr(outer, "index_topk", None) not in (None, sparse["index_topk"]) for outer in (whole, text)):
         raise ValueError("index_topk is read only inside dsa_config; move it there")
-    if sparse["index_topk"] < 1:
-        raise ValueError(f"index_topk={sparse['index_topk']} must be at least 1")
-    mla = text.linear_attn_config["full_attn_layers"]
-    if any(n not in (*mla, text.num_hidden_layers + 1) for n in sparse["dsa_layers"]):
+    if unknown := sparse.keys() - {*INDEXER_KEYS, *FIXED_INDEXER, *fixed}:
+        raise ValueError(f"dsa_config has {', '.join(sorted(unknown))}, which this code never reads")
+    if not isinstance(sparse["index_topk"], int) or sparse["index_topk"] < 1:
+        raise ValueError(f"index_topk={sparse['index_topk']} must be at least 1, and an integer")
+    mla, layers = text.linear_attn_config["full_attn_layers"], set(sparse["dsa_layers"])
+    if layers.isdisjoint(mla) or layers - {*mla, text.num_hidden_layers + 1}:
         raise ValueError(
             f"dsa_layers is {sparse['dsa_layers']}; it must name some of full_attn_layers, {mla}"
         )
@@ -242,7 +245,7 @@ class Indexer(nn.Module):
     def __init__(self, config: K3TextConfig) -> None:
         super().__init__()
         own, hidden = config.dsa_config, config.hidden_size
-        self.top_k, self.heads, dim = own["index_topk"], own["index_num_heads"], own["index_head_dim"]
+        self.config, self.heads, dim = config, own["index_num_heads"], own["index_head_dim"]
         self.wq_b, self.wk = Weight(self.heads * dim, config.q_lora_rank), Weight(dim, hidden)
         self.weights_proj, self.k_norm = Weight(self.heads, hidden), nn.LayerNorm(dim, config.rms_norm_eps)
 
@@ -250,18 +253,19 @@ class Indexer(nn.Module):
     def forward(self, x: Tensor, query_latent: Tensor, visible: Tensor, cache: K3Cache) -> Tensor:
         """The best of the `visible` keys, [batch, queries, keys]. Of equal scores, the earlier key wins."""
         norm, q = self.k_norm, wide(F.linear(query_latent, self.wq_b.weight))
+        top_k = self.config.dsa_config["index_topk"]  # as it is now, since `save_pretrained` would write that
         with torch.autocast(x.device.type, enabled=False):
             k, weights = (F.linear(wide(x), wide(m.weight)) for m in (self.wk, self.weights_proj))
             k = F.layer_norm(k, k.shape[2:], wide(norm.weight), wide(norm.bias), norm.eps)
             k = wide(cache.append((self, "k"), k.to(x.dtype)))
-            if k.shape[1] <= self.top_k:
+            if k.shape[1] <= top_k:
                 return visible
             inputs = q.unflatten(2, (self.heads, -1)), weights * q.shape[2] ** -0.5, visible
             kept = []
             for q, weights, seen in zip(*(u.split(QUERIES, dim=1) for u in inputs), strict=True):
                 scores = (torch.einsum("bthd,bsd->bths", q, k).relu() * weights[..., None]).sum(2)
                 scores = (scores + 0.0).where(seen, -torch.inf)  # a radix sort would put -0.0 below 0.0
-                best = scores.argsort(dim=2, descending=True, stable=True)[..., : self.top_k]
+                best = scores.argsort(dim=2, descending=True, stable=True)[..., :top_k]
                 kept.append(torch.zeros_like(seen).scatter_(2, best, True) & seen)
         return torch.cat(kept, dim=1)
 
@@ -418,10 +422,11 @@ class K3PreTrainedModel(PreTrainedModel):
         return False
 
     @classmethod
-    def from_pretrained(cls, *args: Any, **options: Any) -> Any:
+    def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **options: Any) -> Any:
         """MXFP4 experts become ordinary ones, which is exact."""
-        loaded = super().from_pretrained(*args, **options)
-        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        model, report = super().from_pretrained(*args, output_loading_info=True, **options)
+        if lacking := sorted(name for name in report["missing_keys"] if ".indexer." in name):
+            raise ValueError(f"the weights lack {lacking[0]}; dsa_layers must name only layers that have one")
         text = model.config.get_text_config()
         text.num_nextn_predict_layers = 0  # `save_pretrained` will not write it
         vars(text).pop("megak3_draft", None)
@@ -431,7 +436,7 @@ class K3PreTrainedModel(PreTrainedModel):
             dtype = model.get_input_embeddings().weight.dtype
             for expert in [module for module in model.modules() if isinstance(module, Expert)]:
                 expert.w1, expert.w2, expert.w3 = (w.unpacked(dtype) for w in expert.children())
-        return loaded
+        return (model, report) if output_loading_info else model
 
 
 class K3Model(K3PreTrainedModel):
