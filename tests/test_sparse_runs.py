@@ -134,6 +134,8 @@ def test_naming_the_default_mode_changes_no_setting(runs, tmp_path, caplog):
         ("warm", ["--indexer", "frozen"], None),
         ("warm", ["--indexer", "warm-up"], "is sparse already"),
         ("warm", ["--lora.rank", 2, "--indexer-weight", 2], "indexer_weight does nothing"),
+        ("warm", ["--indexer", "train", "--freeze", "*indexer*"], "freezes every indexer"),
+        ("warm", ["--indexer-weight", 2, "--freeze", "*indexer*"], "indexer_weight does nothing"),
         (None, ["--indexer-weight", 2], "indexer_weight does nothing"),
         (None, [*FLAGS, "--model.indexer.top-k", 16], "attention is dense in this run"),
         (None, [*FLAGS, "--model.indexer.top-k", 1], "learn nothing"),
@@ -233,6 +235,17 @@ def test_a_plan_agrees_with_tracing_the_last_ranks_whole_step(mode):
     held = standing(planner.setting(recipe.layout, recipe.memory)).peak[0]
     assert peak - held == pytest.approx(whole.peak, rel=0.05)
     assert seconds == pytest.approx(whole.compute, rel=0.02)
+
+
+@pytest.mark.parametrize("width", [32, 24])
+def test_a_plan_names_the_sizes_that_no_kernel_takes(width, caplog):
+    flags = ["--model.indexer.top-k", 64, "--model.indexer.head-dim", width]
+    run("plan", "k3-small", "--gpus", 1, "--top", 0, *flags)
+    assert ["select_keys" in x for x in caplog.messages if "plain torch" in x] == [True] * (width == 24)
+
+
+def test_the_order_of_the_sparse_layers_does_not_count():
+    assert IndexerConfig(4, layers=(8, 3, 3)) == IndexerConfig(4, layers=(3, 8))
 
 
 def test_offloading_takes_the_selection_off_the_gpu():

@@ -65,7 +65,7 @@ class History:
         if self.outset.weights and not meta:
             self.warn(bias_warning(self.recipe, self.trainer.model, self.outset.weights))
         source = self.outset.weights.config if self.outset.weights else None
-        for warning in indexer_warnings(self.recipe, source, begins=not meta):
+        for warning in indexer_warnings(self.recipe, self.trainer.model, source, begins=not meta):
             self.warn(warning)
         if self.recipe.memory.offload_for_generation and not hasattr(self.trainer.feed, "borrow"):
             self.warn("memory.offload_for_generation does nothing, since this recipe does not generate")

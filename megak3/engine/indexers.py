@@ -5,7 +5,8 @@ from pathlib import Path
 
 from megak3.engine.recipe import Recipe
 from megak3.errors import ConfigError
-from megak3.model import K3Config
+from megak3.model import K3Config, Model
+from megak3.model.indexers import sparse_layers
 
 
 def check_mode(recipe: Recipe, model: K3Config, name: str) -> None:
@@ -39,7 +40,7 @@ def check_indexer(recipe: Recipe, stored: K3Config, path: Path, *, resumes: bool
     for name, value in vars(wanted).items():
         own = getattr(stored.indexer, name)
         if name == "layers" and value is not None:
-            value, own = tuple(sorted(set(value))), layers
+            own = layers
         if value is not None and value is not False and value != own:  # those two ask for nothing
             changed.append(f"model.indexer.{name} is {value} here, and {own} there")
     if changed:
@@ -49,10 +50,13 @@ def check_indexer(recipe: Recipe, stored: K3Config, path: Path, *, resumes: bool
         )
 
 
-def indexer_warnings(recipe: Recipe, source: K3Config | None, *, begins: bool) -> Iterator[str]:
-    """`recipe` has the run's model. `source` is that of the weights that it begins with, if any."""
+def indexer_warnings(recipe: Recipe, model: Model, source: K3Config | None, *, begins: bool) -> Iterator[str]:
+    """`source` is the config of the weights that the run begins with, if any."""
     top_k, mode = recipe.model.indexer.top_k, "frozen" if recipe.lora.rank else recipe.indexer or "train"
-    if recipe.indexer_weight != Recipe.indexer_weight and (not top_k or mode == "frozen"):
+    learns = any(x.requires_grad for layer in sparse_layers(model) for x in layer.indexer.parameters())
+    if recipe.indexer == "train" and not learns:
+        yield "indexer=train does nothing, since freeze or the recipe's adapt freezes every indexer"
+    if recipe.indexer_weight != Recipe.indexer_weight and not learns:
         yield "indexer_weight does nothing, since this run trains no indexer"
     if not top_k:
         return

@@ -96,7 +96,7 @@ class Engine:
         for name, size in (sizes | others | {"batch": batch}).items():
             if size is not None and not (isinstance(size, Integral) and size >= 1):
                 raise ConfigError(f"{name}={size} must be at least 1, and an integer")
-        if not (isinstance(host_tokens, Integral) and isinstance(host_bytes, Integral)):
+        if not all(isinstance(size, Integral) for size in (host_tokens, host_bytes)):
             raise ConfigError(f"host_tokens={host_tokens} and host_bytes={host_bytes} must be integers")
         if (
             sum(map(bool, sizes.values())) > 1

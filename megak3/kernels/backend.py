@@ -26,6 +26,8 @@ def choose(op: str, x: Tensor, **why_not: str | None) -> str:
     None. An op that names none has Triton kernels that take every call.
     """
     if x.is_meta:
+        if reason := why_not.get("triton"):  # the last resort before plain torch
+            ledger().unfused(op, reason)
         return "meta"
     forced = forced_backend()
     if forced == "reference" or (forced == "auto" and not x.is_cuda):
@@ -105,6 +107,9 @@ class Ledger:
 
     def launch(self, tensors: Sequence[Tensor | None], **flops: float) -> None:
         """One kernel reads or writes each of `tensors` once, and does `flops` of each kind of work."""
+
+    def unfused(self, op: str, reason: str) -> None:
+        """The cost that follows is a kernel's, but a GPU would run plain torch."""
 
     def mark(self) -> int:
         """An event after the current stream's work so far."""

@@ -80,6 +80,8 @@ class IndexerConfig:
         for field in () if self.top_k else fields(self):
             if getattr(self, field.name) != field.default:
                 raise ConfigError(f"model.indexer.{field.name} does nothing without model.indexer.top_k")
+        if self.layers is not None:  # so that equal models compare equal
+            object.__setattr__(self, "layers", tuple(sorted(set(self.layers))))
 
     def __bool__(self) -> bool:
         return self.top_k > 0

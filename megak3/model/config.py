@@ -98,7 +98,7 @@ class K3Config:
         if not layers or not set(layers) <= set(mla):
             raise ConfigError(
                 f"model.indexer.layers={self.indexer.layers} must name some of the MLA layers, {mla}. "
-                "They are the recipe's, so with --init-from use a recipe of the source's shape"
+                "With --init-from, they must suit the source and the recipe; use one of the same shape"
             )
 
     def is_moe(self, index: int) -> bool:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from megak3.data.agreement import warn
 from megak3.kernels.backend import Ledger, planning_for, reporting_to
 from megak3.parallel import Layout
 from megak3.parallel.group import Meter, Pending
@@ -57,6 +58,11 @@ class Reading:
     def pauses(self) -> list[Op]:
         """All of the tape that bears on memory."""
         return [op for op in self.tape if op.kind == "pause"]
+
+
+@functools.cache
+def _warn_of_unfused(op: str, reason: str) -> None:
+    warn(f"The prediction is too low for {op}: it counts a kernel, but plain torch would run, since {reason}")
 
 
 class Tracer(Meter, Ledger):
@@ -120,6 +126,9 @@ class Tracer(Meter, Ledger):
         seconds = self.cluster.gpu.seconds(work)
         self.compute += seconds
         self._issue(seconds)
+
+    def unfused(self, op: str, reason: str) -> None:
+        _warn_of_unfused(op, reason)
 
     def copied(self, nbytes: int) -> None:
         """To or from the host, beside the computation."""

@@ -155,7 +155,7 @@ def _cost(
 def _unsupported(q: Tensor, k: Tensor, v: Tensor, gate: Tensor) -> str | None:
     if q.shape[-1] not in (64, 128):
         return f"the kernels need a head width of 64 or 128, not {q.shape[-1]}"
-    dtype = torch.bfloat16 if q.is_cuda else torch.float32  # Triton's interpreter has no bfloat16
+    dtype = torch.bfloat16 if q.is_cuda or q.is_meta else torch.float32  # the interpreter has no bfloat16
     if any(x.dtype != dtype for x in (q, k, v, gate)):
         return f"the kernels need q, k, v and gate in {dtype}"
     if q.is_cuda and chip(q.device).shared_memory < LEAST_SHARED:
