@@ -156,7 +156,7 @@ def walk(
 ) -> None:
     """grad[group] = x.T @ low, and sums[strip] = that strip's share of x @ factor[group]; both by part."""
     rank = factor.shape[2]
-    parts, padded = low.shape[1] // rank, min(_padded(rank), 64)
+    parts, padded = low.shape[1] // rank, min(_padded(rank), 64 if x.itemsize == 2 else 16)
     width, strip = x.shape[1] // parts, strip // 2 if sums is None else strip
     grid = triton.cdiv(width, strip), parts * triton.cdiv(rank, padded), len(groups)
     _walk[grid](
