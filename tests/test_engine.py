@@ -513,9 +513,10 @@ def test_generate_prefills_a_large_batch_in_pieces(monkeypatch):
         (0, {"lora": LoraConfig(rank=16, packed=True, targets=("attention",))}),
         (0, {"qat": True}),
         (0, {"fp8": True}),
+        (0, {"fp8": True, "fp8_scaling": "block"}),
         (3, {"bound": None}),
     ],
-    ids=["plain", "draft", "adapters", "packed adapters", "packed", "qat", "fp8", "softplus gate"],
+    ids=["plain", "draft", "adapters", "packed adapters", "packed", "qat", "fp8", "blocks", "softplus gate"],
 )
 def test_graphs_give_the_eager_steps_tokens(draft, changes, caplog):
     changes = dict(changes)

@@ -307,13 +307,22 @@ def test_arguments_that_the_first_release_took_still_work(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "changes", [{}, {"qat": True}, {"lora": LoraConfig(1, targets=("mlp",), packed=True)}]
+    "changes",
+    [
+        {},
+        {"qat": True},
+        {"lora": LoraConfig(1, targets=("mlp",), packed=True)},
+        {"lora": LoraConfig(3, packed=True)},
+        {"lora": LoraConfig(3, share_latent=True)},
+    ],
 )
 def test_the_kernels_for_few_tokens_compute_what_the_layer_does(changes, fused, monkeypatch):
     config = replace(MICRO, num_layers=2, mla_layers=(), moe=MoEConfig(4, 2, expert_width=32, latent_size=32))
     trainer = Trainer(replace(RECIPE, model=config, dtype="float32", **changes), Mesh(device=fused))
     monkeypatch.setenv("MEGAK3_KERNELS", "reference")
     trainer.initialize()
+    for factor in (x for name, x in trainer.model.named_parameters() if name.endswith(".b")):
+        factor.data.normal_(std=0.01)  # or the adapters would add nothing
     layer, x = trainer.model.units[4].body, torch.randn(2, 24, generator=torch.Generator().manual_seed(0))
     batch, calls = row([2], 0).to(fused), []
     with trainer.model.inference():

@@ -1,6 +1,6 @@
 """Times the generation engine on one GPU, with random weights and prompts.
 
-python tools/bench_generate.py [--model K3_3B] [--only decode prefill draft turn] [--rounds 2]
+python tools/bench_generate.py [--model K3_3B] [--only decode prefill draft turn] [--lora-rank 16]
 
 Each figure is the wall time of `Engine.step`, and for a prefill of `submit` too, with the host's work.
 The first round also compiles.
@@ -17,7 +17,8 @@ import torch
 
 import megak3.model
 from megak3.inference import Engine, Request
-from megak3.model import Model, build_model
+from megak3.model import LoraConfig, Model, build_model
+from megak3.model.lora import add_adapters
 from megak3.parallel import Mesh
 from megak3.parallel.init import initialize
 from megak3.parallel.sharding import materialize, pieces_of
@@ -95,10 +96,13 @@ def main() -> None:
     parser.add_argument("--model", default="K3_3B")
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--lora-rank", type=int, default=0, help="adapt all matrices, over packed experts")
     parser.add_argument("--device", default="cuda")
     args = parser.parse_args()
     config = replace(getattr(megak3.model, args.model), mtp=True)
     model = build_model(config, Mesh(device=args.device))
+    if args.lora_rank:
+        add_adapters(model, LoraConfig(args.lora_rank, packed=True))
     materialize(model, model.mesh.device)
     initialize([piece for p in model.parameters() for piece in pieces_of(p)], 0, model.mesh.device)
     for number in range(1, args.rounds + 1):

@@ -113,12 +113,15 @@ def storage() -> None:
 
 
 def adapters() -> None:
-    packed, scales = mxfp4.quantize(new(2, 512, 256))
-    stack, ends = lora_experts.Stack(packed, scales, new(2, 32, 256), new(2, 512, 16)), whole(2) + 16
-    lora_experts.merge(new(2, 512, 256), stack, 1.0, ends, 0)
-    lora_experts.factor_grads(
-        new(16, 3584), new(16, 6144), [new(2, 3584, 32)], [new(2, 6144, 16)], ends, None
-    )
+    packed, ends = mxfp4.quantize(new(2, 512, 256)), whole(2) + 16
+    for make, rank in (new, 16), (new, 64), (wide, 64):
+        gate_up = lora_experts.Stack(*packed, make(2, 2 * rank, 256), make(2, 512, rank))
+        lora_experts.merge(make(2, 512, 256), gate_up, 1.0, ends, 0)
+        factors = [make(2, 3584, 2 * rank)], [make(2, 6144, rank)]
+        lora_experts.factor_grads(make(16, 3584), make(16, 6144), *factors, ends, whole(16).long())
+        down = lora_experts.Stack(make(2, 256, 256), None, make(2, rank, 256), make(2, 256, rank))
+        for stack in gate_up, gate_up._replace(values=make(2, 512, 256), scales=None):
+            few_experts(make(32, 256), whole(32, 2), wide(32, 2), stack, down, Activation())
 
 
 def optimizer() -> None:

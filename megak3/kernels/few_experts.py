@@ -1,7 +1,7 @@
 """The routed experts for a few tokens, as generation has them. The letters are those of `experts`.
 
 Reading the weights takes all the time here. So nothing is sorted, gathered or kept, tiles have few rows, and
-MXFP4 is decoded in registers.
+MXFP4 is decoded, and adapters are merged, in registers.
 """
 
 from torch import Tensor
@@ -13,6 +13,7 @@ from megak3.kernels.lora_experts import Stack
 __all__ = ["are_few", "few_experts"]
 
 MOST_ROWS = 32  # for each expert, on average
+MOST_RANK = 64  # beyond it, the factors' tiles outgrow shared memory
 
 
 def are_few(ids: Tensor, x: Tensor, experts: int) -> bool:
@@ -21,11 +22,17 @@ def are_few(ids: Tensor, x: Tensor, experts: int) -> bool:
 
 
 def few_experts(
-    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Stack, down: Stack, activation: Activation
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Stack,
+    down: Stack,
+    activation: Activation,
+    scale: float = 1.0,
 ) -> Tensor:
-    """Each token's weighted sum of its experts' outputs, without autograd, for stacks without factors.
+    """Each token's weighted sum of its experts' outputs, without autograd.
 
-    x: [S, L]. ids and weights: [S, K].
+    x: [S, L]. ids and weights: [S, K]. `scale` multiplies the product of a stack's factors.
     """
     count, latent, width = down.shape
     if (x.shape, weights.shape, gate_up.shape) != ((len(ids), latent), ids.shape, (count, 2 * width, latent)):
@@ -35,4 +42,4 @@ def few_experts(
         )
     from megak3.kernels._triton.few_experts import forward
 
-    return forward(x.contiguous(), ids.contiguous(), weights.contiguous(), gate_up, down, activation)
+    return forward(x.contiguous(), ids.contiguous(), weights.contiguous(), gate_up, down, activation, scale)

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from megak3.kernels import mxfp4
+from megak3.kernels.activation import Activation
 from megak3.kernels.experts import experts_forward, frozen_backward
+from megak3.kernels.few_experts import MOST_RANK
 from megak3.kernels.lora import LowRank
 from megak3.kernels.lora_experts import Stack, factor_grads, merged_lazily
 from megak3.kernels.rows import AddStackGrad
@@ -137,15 +139,18 @@ class _Computation(Experts):
     A factor that the experts share is a plain matrix. Every rank has it, so it is never lent.
     """
 
-    def __init__(self, held: dict[tuple[int, str], nn.Parameter], scale: float, activation: Any) -> None:
+    def __init__(
+        self, held: dict[tuple[int, str], nn.Parameter], scale: float, activation: Activation
+    ) -> None:
         self.scale, self.activation = scale, activation
         self.shared = {key: x for key, x in held.items() if x.ndim == 2}
         self.keys = [key for key in held if key not in self.shared]
         self.tensors = tuple(held[key] for key in self.keys)
 
-    def plain(self) -> tuple[Stack, Stack] | None:
+    def for_few_rows(self) -> tuple[Stack, Stack, Activation, float] | None:
         (first,), (second,) = self._named([[x] for x in self.tensors])
-        return (first, second) if first.a is None else None
+        fits = first.b is None or first.b.shape[2] <= MOST_RANK
+        return (first, second, self.activation, self.scale) if fits else None
 
     def forward(
         self, rows: Tensor, row_weights: Tensor, ends: Tensor, stacks: Stacks, tokens: Tensor | None

@@ -167,8 +167,8 @@ class LatentMoE(Layer):
     def _generate(self, x: Tensor, batch: Batch) -> Tensor:
         shared = branch(lambda: self.shared(x, batch) if self.shared else None, x.device)
         experts, (latent, ids, weights) = self.experts, self._route(x, batch)
-        if are_few(ids, latent, experts.config.num_experts) and (stacks := experts.computation().plain()):
-            y = few_experts(experts.rounded(latent), ids, weights, *stacks, experts.activation)
+        if are_few(ids, latent, experts.config.num_experts) and (few := experts.computation().for_few_rows()):
+            y = few_experts(experts.rounded(latent), ids, weights, *few)
         else:
             y, _ = experts(latent, ids, weights, lambda: None)
         return self._merge(y, shared())

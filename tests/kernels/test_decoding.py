@@ -70,6 +70,32 @@ def test_few_experts_equal_a_sum_over_each_tokens_own(tokens, packed, fused, poi
     assert relative_error(out, expected) < (6e-3 if fused.type == "cuda" else 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "packed", "rank", "shared"), [(1, False, 16, False), (3, True, 5, True), (35, True, 64, False)]
+)
+def test_few_experts_merge_their_adapters(tokens, packed, rank, shared, fused, poisoned):
+    torch.manual_seed(0)
+    dtype, experts = torch.bfloat16 if fused.type == "cuda" else torch.float32, 4
+    x, weights = torch.randn(tokens, 96).to(dtype), torch.rand(tokens, 2)
+    ids, stacks, merged = torch.rand(tokens, experts).argsort()[:, :2].int(), [], []
+    for parts, rows, columns in (2, 32, 96), (1, 96, 32):
+        encoded = mxfp4.quantize(torch.randn(experts, parts * rows, columns) / 8)
+        base = mxfp4.decode(*encoded).to(fused, dtype)
+        a, b = (  # the factor on the latent's side may be shared
+            (torch.randn(1 if shared and 96 in shape else experts, *shape) * rank**-0.25 / 2)
+            .to(fused, dtype)
+            .expand(experts, -1, -1)
+            for shape in ((parts * rank, columns), (parts * rows, rank))
+        )
+        stacks.append(Stack(*((t.to(fused) for t in encoded) if packed else (base, None)), a, b))
+        update = b.double().unflatten(1, (parts, -1)) @ a.double().unflatten(1, (parts, -1))
+        merged.append((base + 0.5 * update.flatten(1, 2)).to(dtype).double().cpu())
+    out = few_experts(x.to(fused), ids.to(fused), weights.to(fused), *stacks, Activation(), 0.5)
+    inner = glu_reference(torch.einsum("skil,sl->ski", merged[0][ids], x.double()), Activation())
+    expected = torch.einsum("skli,ski,sk->sl", merged[1][ids], inner, weights.double())
+    assert relative_error(out, expected) < (6e-3 if fused.type == "cuda" else 1e-5)
+
+
 def test_few_experts_round_the_second_gemms_input_under_qat(fused):
     torch.manual_seed(0)
     x, weights, ids = torch.randn(3, 32), torch.rand(3, 2), torch.rand(3, 4).argsort()[:, :2].int()

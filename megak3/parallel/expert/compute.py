@@ -36,10 +36,10 @@ class Experts:
         self.tensors: Tensors = gate_up, down
         """Each is [own experts, ...], of any dtype. To lend an expert is to send its slice of each."""
 
-    def plain(self) -> tuple[Stack, Stack] | None:
-        """gate_up and down, if `few_experts` computes from them what `forward` does."""
+    def for_few_rows(self) -> tuple[Stack, Stack, Activation, float] | None:
+        """The arguments from which `few_experts` computes what `forward` does, if there are such."""
         if type(self) is Experts and all(type(format_of(x)) in (WeightFormat, Qat) for x in self.tensors):
-            return Stack(self.tensors[0]), Stack(self.tensors[1])
+            return Stack(self.tensors[0]), Stack(self.tensors[1]), self.activation, 1.0
         return None
 
     def forward(
