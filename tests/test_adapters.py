@@ -159,6 +159,7 @@ def test_a_generation_config_beside_the_adapter_is_used(runs, tmp_path, tokenize
         ({"use_rslora": True}, {}, "use_rslora"),
         ({"use_dora": True}, {}, "use_dora"),
         ({"alpha_pattern": {"w1": 3}}, {}, "alpha_pattern"),
+        ({}, {"base_model.model.model.layers.1.mlp.experts.lora_A.weight": torch.zeros(8, 4)}, "stacks all"),
         ({"init_lora_weights": "pissa"}, {}, "init_lora_weights"),
         ({}, {"base_model.model.lm_head.weight": torch.zeros(128, 48)}, "lm_head"),
     ],

@@ -244,6 +244,24 @@ def test_the_kimi_linear_recipe_is_the_released_model_and_fits_one_node():
     assert footprint(Planner(recipe, 8, H100).setting(recipe.layout, recipe.memory)).problem(H100) is None
 
 
+def test_a_config_for_the_native_class_is_read_as_that_class_reads_it(tmp_path):
+    native_model().save_pretrained(tmp_path / "in")
+    export_hf(tmp_path / "in", out := tmp_path / "out", dtype=torch.float32)
+    clean = json.loads((out / "config.json").read_text())
+    absent = {"rms_norm_eps", "routed_scaling_factor", "num_shared_experts", "num_experts_per_token"}
+    sparse = {key: x for key, x in clean.items() if key not in absent} | {"num_experts_per_tok": 3}
+    (out / "config.json").write_text(json.dumps(sparse))
+    assert (megak3.load_model(out)(IDS) - loaded(out, trust_remote_code=False)(IDS).logits).abs().max() < 1e-4
+    for edit, message in [
+        ({"num_experts_per_token": 1}, "moe_renormalize"),
+        ({"num_experts_per_tok": 3}, "num_experts_per_tok=3"),
+        ({"model_max_length": 7}, "model_max_length=7"),
+        ({"linear_num_heads": 2, "linear_attn_config": [1], "layer_types": []}, "linear_attn_config"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            config_from_hf(clean | edit)
+
+
 def test_a_lone_expert_keeps_its_weight_in_the_native_class(tmp_path):
     trained_run(tmp_path / "run", replace(KIMI_LINEAR, moe=replace(KIMI_LINEAR.moe, top_k=1)))
     export_hf(tmp_path / "run", tmp_path / "out", dtype=torch.float32)

@@ -9,6 +9,22 @@ from megak3.hf.shards import Stored
 from megak3.kernels.activation import Activation
 from megak3.model import K3Config
 
+_SYNONYMS = {  # that class takes either key of a pair, and Moonshot's code only the first
+    "max_position_embeddings": "model_max_length",
+    "moe_renormalize": "norm_topk_prob",
+    "num_expert_group": "n_group",
+    "num_experts": "num_local_experts",
+    "num_experts_per_token": "num_experts_per_tok",
+    "num_shared_experts": "n_shared_experts",
+}
+_DEFAULTS = {  # that class's, where Moonshot's code has others
+    "max_position_embeddings": 1048576,
+    "mla_use_nope": True,
+    "num_shared_experts": 1,
+    "rms_norm_eps": 1e-5,
+    "routed_scaling_factor": 2.446,
+}
+
 
 def is_kimi_linear(config: K3Config) -> bool:
     """Whether that class computes this model. It passes over the keys of K3's additions."""
@@ -27,14 +43,24 @@ def native_keys(config: K3Config) -> dict[str, Any]:
 
 
 def with_released_keys(raw: dict[str, Any]) -> dict[str, Any]:
-    """A config that `save_pretrained` wrote, with the keys that Moonshot's files have."""
+    """A config that was written for that class, with the keys that Moonshot's files have."""
     raw = dict(raw)
     if raw.get("model_max_length") is not None:
         raw.setdefault("max_position_embeddings", raw["model_max_length"])
-    if "linear_num_heads" not in raw or not isinstance(kinds := raw.get("layer_types"), list):
+    if not raw.keys() & {"linear_num_heads", "mlp_layer_types"}:
         return raw
-    if raw.get("num_experts_per_token") == 1 and raw.get("moe_renormalize"):
+    for key, other in _SYNONYMS.items():
+        if raw.get(other) is not None and raw.setdefault(key, raw[other]) != raw[other]:
+            raise ConfigError(f"{key}={raw[key]} and {other}={raw[other]} are one setting; make them equal")
+    raw = _DEFAULTS | raw
+    if raw.get("num_experts_per_token") == 1 and raw.get("moe_renormalize", True):
         raise ConfigError("moe_renormalize is true; with one expert a token, megak3 supports only false")
+    if "linear_num_heads" not in raw or not isinstance(raw.get("linear_attn_config") or {}, dict):
+        return raw
+    if not isinstance(kinds := raw.get("layer_types"), list):
+        if "linear_attn_config" in raw:
+            return raw
+        raise ConfigError("layer_types must be a list, with the kind of each layer")
     sizes = {
         "num_heads": raw["linear_num_heads"],
         "head_dim": raw.get("linear_head_dim"),
@@ -52,7 +78,7 @@ def with_released_keys(raw: dict[str, Any]) -> dict[str, Any]:
         if not (every := next((n for n in fitting if first % n == 0), None)):
             raise ConfigError("mlp_layer_types must be dense layers, and then every n-th layer sparse")
         raw |= {"first_k_dense_replace": first, "moe_layer_freq": every}
-    return {"mla_use_nope": True} | raw
+    return raw
 
 
 def with_released_names(stored: dict[str, Stored], config: K3Config) -> dict[str, Stored]:

@@ -186,6 +186,11 @@ class _Factors(Weights):
                 f"{self.path} adapts the indexer, which takes no adapter in megak3: {some(indexers)}. "
                 "Merge it with PEFT's merge_and_unload()"
             )
+        if stacked := [x for x in self.tensors if re.search(r"\.experts\.(base_layer\.)?lora_[AB]\.", x)]:
+            raise CheckpointError(
+                f"{self.path} stacks all experts' factors (target_parameters), which megak3 does not read: "
+                f"{some(stacked)}. Merge it with PEFT's merge_and_unload()"
+            )
         ranks: dict[Target, set[int]] = {}
         unused = dict(self.tensors)
         for name in dict.fromkeys(re.sub(r"\.lora_[AB]\.weight$", ".weight", x) for x in self.tensors):
