@@ -120,6 +120,20 @@ def test_a_plans_command_keeps_what_was_added_to_the_source(runs, capsys):
     assert recipe.model == replace(SPARSE.model, mtp=True)
 
 
+@pytest.mark.parametrize("lora", [[], ["--lora.rank", 2]])
+def test_stored_weights_take_on_the_wide_output(lora, runs, tmp_path, caplog):
+    def train(out, step, *flags):
+        start = "--init-from", runs / "dense", "--out", tmp_path / out, "--data.global-batch", 1, *lora
+        run("train", RECIPE_FILE, *start, "--stop-at", step, *flags)
+        return json.loads((tmp_path / out / "run.json").read_text())["settings"]["model"]["mla"][
+            "wide_output"
+        ]
+
+    assert train("first", 1, "--model.mla.wide-output") and "do nothing" not in caplog.text
+    assert not train("later", 1) and train("later", 2, "--model.mla.wide-output")
+    assert "model.mla.wide_output was False" in caplog.text
+
+
 def test_naming_the_default_mode_changes_no_setting(runs, tmp_path, caplog):
     out = shutil.copytree(runs / "sparse", tmp_path / "out")
     train(replace(DENSE, init_from=runs / "warm", indexer="train", steps=3), out)

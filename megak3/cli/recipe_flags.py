@@ -15,7 +15,9 @@ from megak3.layers import IndexerConfig
 from megak3.recipes import BUILT_IN, load_recipe
 
 Options = TypeVar("Options")
-_FROM_THE_SOURCE = re.compile(r"--model\.(?!(mtp|draft|no[-_]draft)$|indexer\.|vision)[\w.-]+")
+_FROM_THE_SOURCE = re.compile(
+    r"--model\.(?!(mtp|draft|no[-_]draft|mla\.wide.output)$|indexer\.|vision)[\w.-]+"
+)
 
 
 def parse(command: str, options: type[Options], argv: Sequence[str]) -> tuple[Recipe, Options]:
@@ -51,8 +53,8 @@ def parse(command: str, options: type[Options], argv: Sequence[str]) -> tuple[Re
     )
     if flags.recipe.init_from and flags.recipe.model != allowed:
         raise ConfigError(
-            "--init-from brings the model's config with it; leave out the --model flags, except --model.mtp "
-            "and a new --model.indexer"
+            "--init-from brings the model's config with it; leave out the --model flags, except --model.mtp, "
+            "--model.mla.wide-output and a new --model.indexer"
         )
     names_indexer = any(word.startswith("--model.indexer.") for word in argv)
     if flags.recipe.init_from and names_indexer and not flags.recipe.model.indexer:

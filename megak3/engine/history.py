@@ -177,7 +177,7 @@ class History:
         self._tried = meta
         if check := getattr(self.trainer.feed, "check_resume", None):
             check(meta["identity"], meta["feed"])
-        changed = list(changes(meta["identity"], self.identity))
+        changed = [x for x in changes(meta["identity"], self.identity) if ".wide_output " not in x]
         if self.recipe.init_from:  # it follows the longest row
             changed = [x for x in changed if not x.startswith("model.max_positions ")]
         if LABEL_IN_META not in meta:

@@ -69,7 +69,7 @@ def resumed(recipe: Recipe, checkpoint: Checkpoint, began: list[str]) -> tuple[R
     source = [Path(recipe.init_from)] if recipe.init_from else []
     same = all(str(x.resolve()) in began or (str(x) in began and not x.exists()) for x in source)
     base = base_of(checkpoint, recipe.lora.base or (None if same else source[0]), source)
-    recipe, weights = _over(replace(recipe, model=checkpoint.config), base, None)
+    recipe, weights = _over(replace(recipe, model=checkpoint.config.as_wide_as(recipe.model)), base, None)
     weights.files_dir = checkpoint.tokenizer_dir
     return recipe, weights
 

@@ -71,7 +71,8 @@ class K3Config:
             raise ConfigError("model.draft needs model.mtp: the draft model is the MTP layer")
         if self.mtp and self.attn_res_block is None:
             raise ConfigError(
-                "model.mtp needs model.attn_res_block: the MTP layer reads the embedding as AttnRes block 0"
+                "model.mtp needs model.attn_res_block: the MTP layer reads the embedding as AttnRes block 0. "
+                "Stored weights without it, such as Kimi Linear's, cannot get one"
             )
         if self.vision and self.vision.placeholder_id >= self.vocab_size:
             raise ConfigError(
@@ -92,7 +93,10 @@ class K3Config:
 
     def _check_indexer(self) -> None:
         if not self.mla.q_rank:
-            raise ConfigError("model.indexer needs model.mla.q_rank: its queries come from that latent")
+            raise ConfigError(
+                "model.indexer needs model.mla.q_rank: its queries come from that latent. Stored weights "
+                "without it, such as Kimi Linear's, cannot get one"
+            )
         mla = [index for index in range(self.num_layers) if self.is_mla(index)]
         layers = mla if self.indexer.layers is None else self.indexer.layers
         if not layers or not set(layers) <= set(mla):
@@ -105,10 +109,14 @@ class K3Config:
         return index >= self.num_dense_layers and index % self.moe_every == 0
 
     def with_extras_of(self, other: "K3Config") -> "K3Config":
-        """This model, with the MTP layer, vision tower and indexer of `other` where it has none itself."""
+        """This model, with the MTP layer, vision tower, indexer and `wide_output` that only `other` has."""
         names = "mtp", "draft", "vision", "indexer"
         extras = {name: getattr(self, name) or getattr(other, name) for name in names}
-        return replace(self, **extras)
+        return replace(self.as_wide_as(other), **extras)
+
+    def as_wide_as(self, other: "K3Config") -> "K3Config":
+        """`wide_output` changes no weight, so stored ones may take it on."""
+        return replace(self, mla=replace(self.mla, wide_output=True)) if other.mla.wide_output else self
 
 
 BYTE_VOCABULARY = 288  # 256 bytes and 32 special tokens
