@@ -139,6 +139,24 @@ def test_texts_that_outgrow_the_pool_take_turns_and_keep_their_tokens(host):
     assert_no_leak(small)
 
 
+def test_admitting_by_room_takes_no_more_steps_than_a_fixed_limit():
+    model, chance = model_of(replace(SMALL, mla=replace(SMALL.mla, kv_rank=70))), random.Random(0)
+    requests = [Request([n + 1] * 2, chance.randint(2, 40), seed=n) for n in range(10)]
+
+    def steps(limit):
+        engine, queue = engine_of(model, cache_tokens=96, host_tokens=1000), requests[::-1]
+        running = count = 0
+        while queue or engine.busy:
+            while queue and running < limit:
+                engine.submit(queue.pop())
+                running += 1
+            running, count = running - sum(bool(x.finish) for x in engine.step()), count + 1
+        assert engine.prefilled == 20  # a text that steps back is not computed again
+        return count
+
+    assert steps(len(requests)) <= min(map(steps, (2, 3, 4, 5)))
+
+
 def test_a_hit_is_the_longest_boundary_with_a_state_and_nothing_goes_to_the_host_unasked():
     model, text = model_of(), list(range(1, 41))
     engine = engine_of(model, cache_tokens=2000, host_tokens=2000)

@@ -108,6 +108,13 @@ class K3Config:
     def is_moe(self, index: int) -> bool:
         return index >= self.num_dense_layers and index % self.moe_every == 0
 
+    def first_layers(self, count: int) -> "K3Config":
+        def among(layers: tuple[int, ...] | None) -> tuple[int, ...] | None:
+            return layers and tuple(index for index in layers if index < count)
+
+        indexer = replace(self.indexer, layers=among(self.indexer.layers))
+        return replace(self, num_layers=count, mla_layers=among(self.mla_layers), indexer=indexer)
+
     def with_extras_of(self, other: "K3Config") -> "K3Config":
         """This model, with the MTP layer, vision tower, indexer and `wide_output` that only `other` has."""
         names = "mtp", "draft", "vision", "indexer"

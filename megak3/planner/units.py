@@ -20,7 +20,7 @@ from megak3.kernels.attn_res import accumulate_grad_in_place
 from megak3.kernels.backend import planning_for, wide
 from megak3.kernels.weight import format_of
 from megak3.layers.base import Unit
-from megak3.model import K3Config, Model
+from megak3.model import Model
 from megak3.parallel import Layout, Mesh
 from megak3.parallel.pipeline.actions import Action
 from megak3.parallel.pipeline.stages import Stages
@@ -87,7 +87,7 @@ class Units:
         kinds = _kinds(self.model)
         for layers in range(1, recipe.model.num_layers + 1):
             with suppress(ConfigError):  # a setting may need a layer that is not among these
-                self._short = replace(recipe, model=_first_layers(recipe.model, layers))
+                self._short = replace(recipe, model=recipe.model.first_layers(layers))
                 if set(kinds) <= set(short := _kinds(skeleton(self._short))):
                     break
         self._examples, self._rows = np.unique([short.index(kind) for kind in kinds], return_inverse=True)
@@ -228,14 +228,6 @@ def fp8_copies(module: torch.nn.Module, gpu: Gpu) -> list[torch.Tensor]:
     with planning_for(gpu.architecture):
         weights = [weight for weight in module.parameters() if format_of(weight).is_scaled(weight)]
     return [format_of(w).scaled(w, transposed=each).values for w in weights for each in (False, True)]
-
-
-def _first_layers(config: K3Config, count: int) -> K3Config:
-    def among(layers: tuple[int, ...] | None) -> tuple[int, ...] | None:
-        return layers and tuple(index for index in layers if index < count)
-
-    indexer = replace(config.indexer, layers=among(config.indexer.layers))
-    return replace(config, num_layers=count, mla_layers=among(config.mla_layers), indexer=indexer)
 
 
 def _kinds(model: Model) -> list[Hashable]:
