@@ -137,7 +137,8 @@ def test_the_tokenizer_that_a_trainer_saved_beside_the_adapter_is_used(runs, tmp
 
 
 @pytest.mark.parametrize("tokenizer", [False, True])
-def test_a_generation_config_beside_the_adapter_is_used(runs, tmp_path, tokenizer, caplog):
+@pytest.mark.parametrize("config", [False, True])
+def test_a_generation_config_beside_the_adapter_is_used(runs, tmp_path, tokenizer, config, caplog):
     adapter = shutil.copytree(runs / "own-peft", tmp_path / "adapter")
     shutil.rmtree(adapter / "tokenizer")
     base = shutil.copytree(runs / "base", tmp_path / "base")
@@ -146,6 +147,8 @@ def test_a_generation_config_beside_the_adapter_is_used(runs, tmp_path, tokenize
     (base / "generation_config.json").write_text('{"eos_token_id": 5, "temperature": 2}')
     (adapter / "generation_config.json").write_text('{"eos_token_id": 7, "temperature": 0.5}')
     (adapter / "chat_template.jinja").write_text("own")
+    if config:
+        shutil.copy(base / "config.json", adapter)
     export_hf(adapter, tmp_path / "merged", base=base)
     merged = json.loads((tmp_path / "merged/generation_config.json").read_text())
     assert {5, 7} <= set(merged["eos_token_id"]) and merged["temperature"] == 0.5

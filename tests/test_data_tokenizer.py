@@ -49,6 +49,14 @@ def test_saved_bytes_keep_a_chat_template_that_was_put_beside_them(tmp_path):
     assert load_tokenizer(tmp_path / "second").chat_templates == {"default": "own"}
 
 
+@pytest.mark.parametrize("text", ["{", '{"chat_template": 5}', '{"chat_template": [1]}'])
+def test_a_malformed_template_file_is_named(text, tmp_path):
+    load_tokenizer("bytes").save(tmp_path)
+    (tmp_path / "chat_template.json").write_text(text)
+    with pytest.raises(DataError, match=r"chat_template\.json has no usable"):
+        _ = load_tokenizer(tmp_path).chat_templates
+
+
 def test_hugging_face_reads_saved_bytes_with_the_same_ids(tmp_path):
     import tokenizers
 

@@ -254,7 +254,11 @@ def test_a_resume_names_what_else_decides_the_loss(bases, tmp_path, caplog):
         train(reinforcement(rl(bases, stop_at=step), task, objective), tmp_path / "run")
         return [x for x in caplog.messages if x.startswith("Changed") and "stop_at" not in x]
 
-    first, second, link = PolicyGradient(kl=0.1), PolicyGradient((0.5, 3), kl=0.7), tmp_path / "teacher"
+    first, second, link = (
+        PolicyGradient(kl=0.1),
+        PolicyGradient([0.5, 3], np.float32(0.5), kl=0.7),
+        tmp_path / "teacher",
+    )
     link.symlink_to(bases / "ab")
     assert said(1, link, first) == said(2, link, first) == []
     link.unlink()
@@ -263,6 +267,7 @@ def test_a_resume_names_what_else_decides_the_loss(bases, tmp_path, caplog):
     assert f"the model in {link} was step" in only
     text = " ".join(said(4, bases / "c", second, replay_routes=False))
     named = ["teachers was", "reference was", "replay_routes was True", "kl was 0.1 and is now 0.7", "ratios"]
+    named.append("penalty was 0.01 and is now 0.5")
     assert all(x in text for x in named) and "None" not in text
 
 

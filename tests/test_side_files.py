@@ -10,9 +10,12 @@ import pytest
 import megak3
 from megak3.cli import main
 from megak3.data import load_tokenizer
+from megak3.data.agreement import last_ids
+from megak3.data.chat_format import writes_xtml
 from megak3.engine.initial import with_initial_weights
 from megak3.errors import CheckpointError, ConfigError
 from megak3.hf import export_hf, import_hf, open_weights
+from megak3.hf.side_files import run_files
 from tests import micro_recipe
 from tests.test_chat_template import BRACKETS, CHATML, saved
 from tests.test_data_tokenizer import AWKWARD, MERGES, write_tiktoken
@@ -154,6 +157,24 @@ def test_plain_text_leaves_a_model_the_template_that_it_learned(tmp_path):
     export_hf(tmp_path / "more", tmp_path / "out")
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "out", trust_remote_code=True)
     assert theirs.apply_chat_template(CHAT["messages"], tokenize=False) == "<s>[INST] Hi [/INST] Hello.</s>"
+
+
+def test_conversations_in_xtml_replace_a_template_that_only_shares_its_stop(tmp_path, caplog):
+    model, corpus = tmp_path / "model", tmp_path / "corpus"
+    for folder in model, corpus:
+        load_tokenizer("bytes").save(folder)
+    (model / "chat_template.jinja").write_text("{{ messages[0].content }}<|end_of_msg|>")
+    assert not writes_xtml(load_tokenizer(model)) and writes_xtml(load_tokenizer(corpus))
+    assert "chat_template.jinja" not in run_files(model, corpus, (), None)
+    assert "chat_template.jinja" in run_files(model, corpus, (), None, chat=False)
+    (model / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}[EOS]{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    last_ids([(model, False), (corpus, True)])
+    assert not caplog.text
+    last_ids([(model, True), (corpus, True)])
+    assert "writes conversations in XTML, but" in caplog.text
 
 
 def test_the_context_length_grows_with_a_stage_that_is_added_later(base, tmp_path):

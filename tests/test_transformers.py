@@ -255,6 +255,9 @@ def test_a_config_for_the_native_class_is_read_as_that_class_reads_it(tmp_path):
     for edit, message in [
         ({"num_experts_per_token": 1}, "moe_renormalize"),
         ({"num_experts_per_tok": 3}, "num_experts_per_tok=3"),
+        ({"mlp_layer_types": ["sparse", "sparse", "dense", "sparse"]}, "mlp_layer_types"),
+        ({"layer_types": ["full_attention"]}, "must split layers"),
+        ({"is_causal": False}, "is_causal"),
         ({"model_max_length": 7}, "model_max_length=7"),
         ({"linear_num_heads": 2, "linear_attn_config": [1], "layer_types": []}, "linear_attn_config"),
     ]:

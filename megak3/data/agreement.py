@@ -69,13 +69,16 @@ def same_tokenizer(first: Path, second: Path) -> bool:
 
 def last_ids(corpora: Iterable[tuple[Path, bool]]) -> list[int]:
     """What ends a document or a turn, given each corpus's tokenizer and whether it holds conversations."""
-    from megak3.data.chat_format import chat_format
+    from megak3.data.chat_format import chat_format, writes_xtml
 
-    found = []
+    found, formats = [], {}
     for (_, is_chat), folder in {(_checksum(x), is_chat): x for x, is_chat in corpora}.items():
         with suppress(DataError):  # another program's tokenizer
             tokenizer = load_tokenizer(folder)
             found.append(chat_format(tokenizer).stop if is_chat else tokenizer.eos_id)
+            formats |= {writes_xtml(tokenizer): folder} if is_chat else {}
+    if len(formats) > 1:
+        warn(f"{formats[True]} writes conversations in XTML, but {formats[False]} by its own chat template")
     return found
 
 
@@ -147,7 +150,7 @@ def _checksum(folder: Path) -> int:
 def _template(contents: Sequence[bytes]) -> str | None:
     try:
         return chat_templates(dict(zip(_FILES, contents, strict=True))).get("default")
-    except (ValueError, LookupError, TypeError, AttributeError):
+    except (DataError, ValueError):
         return None
 
 

@@ -35,13 +35,17 @@ class ChatFormat(Protocol):
         """For the reply to this prompt. `tools` says that the model may call some."""
 
 
+def writes_xtml(tokenizer: Tokenizer) -> bool:
+    template = tokenizer.chat_templates.get("default")
+    return all(x in tokenizer.specials and (template is None or x in template) for x in MARKUP)
+
+
 @lru_cache(maxsize=4)
 def chat_format(tokenizer: Tokenizer) -> ChatFormat:
     """The tokenizer's own chat template, unless that only spells out XTML."""
-    templates = tokenizer.chat_templates
-    if set(MARKUP) <= set(tokenizer.specials) and END.name in templates.get("default", END.name):
+    if writes_xtml(tokenizer):
         return Xtml(tokenizer)
-    if "default" not in templates:
+    if "default" not in tokenizer.chat_templates:
         raise DataError(
             f"the tokenizer has neither a chat template nor K3's special token {END.name}; "
             "put a chat_template.jinja into its folder, or take an instruction-tuned model's tokenizer"

@@ -128,10 +128,15 @@ def chat_templates(files: Mapping[str, bytes]) -> dict[str, str]:
     """Jinja sources by name. A single one is called `default`."""
     templates: dict[str, str] = {}
     for name in ("chat_template.json", _CONFIG):
-        found = json.loads(files.get(name) or b"{}").get("chat_template") or {}
-        if isinstance(found, list):
-            found = {entry["name"]: entry["template"] for entry in found}
-        templates |= {"default": found} if isinstance(found, str) else found
+        try:
+            found = json.loads(files.get(name) or b"{}").get("chat_template") or {}
+            if isinstance(found, list):
+                found = {entry["name"]: entry["template"] for entry in found}
+            templates |= {"default": found} if isinstance(found, str) else found
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise DataError(
+                f"the tokenizer's {name} has no usable chat_template ({error}); repair it"
+            ) from None
     own = files.get("chat_template.jinja")
     return templates | ({"default": own.decode()} if own else {})
 

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from importlib import metadata
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from megak3.errors import CheckpointError
 VERSION = 1
 NAME = "run.json"
 OF_OBJECTIVE = "the objective's "
+_MOST_VALUES = 64
 
 Record = dict[str, Any]
 
@@ -60,9 +62,9 @@ def settings_of(recipe: Recipe) -> dict[str, Any]:
 
 
 def _is_setting(name: str, value: Any) -> bool:
-    """Numbers and ranges only: an objective's other fields may hold a whole data set."""
-    values = value if isinstance(value, tuple) and len(value) == 2 else [value]
-    return not name.startswith("_") and all(isinstance(x, int | float) for x in values)
+    """Small values only: an objective's other fields may hold a whole data set."""
+    values = value if isinstance(value, tuple | list) and len(value) <= _MOST_VALUES else [value]
+    return not name.startswith("_") and all(isinstance(x, Real | str | None) for x in values)
 
 
 def changes(saved: Any, now: Any, name: str = "") -> Iterator[str]:

@@ -186,7 +186,7 @@ def config_from_hf(raw: dict[str, Any]) -> K3Config:
 
 
 def _text_from_hf(raw: dict[str, Any]) -> K3Config:
-    for key, value in (_FIXED | {"rope_scaling": None, "attention_bias": False}).items():
+    for key, value in (_FIXED | {"rope_scaling": None, "attention_bias": False, "is_causal": True}).items():
         _require(raw, key, value)
     for key in ("model_type", "mla_use_nope"):
         _get(raw, key, str | bool, REQUIRED)

@@ -18,11 +18,17 @@ _SYNONYMS = {  # that class takes either key of a pair, and Moonshot's code only
     "num_shared_experts": "n_shared_experts",
 }
 _DEFAULTS = {  # that class's, where Moonshot's code has others
+    "first_k_dense_replace": 1,
     "max_position_embeddings": 1048576,
     "mla_use_nope": True,
     "num_shared_experts": 1,
     "rms_norm_eps": 1e-5,
     "routed_scaling_factor": 2.446,
+}
+_KDA_SIZES = {
+    "num_heads": ("linear_num_heads", 32),
+    "head_dim": ("linear_head_dim", 128),
+    "short_conv_kernel_size": ("linear_conv_kernel_dim", 4),
 }
 
 
@@ -55,30 +61,32 @@ def with_released_keys(raw: dict[str, Any]) -> dict[str, Any]:
     raw = _DEFAULTS | raw
     if raw.get("num_experts_per_token") == 1 and raw.get("moe_renormalize", True):
         raise ConfigError("moe_renormalize is true; with one expert a token, megak3 supports only false")
-    if "linear_num_heads" not in raw or not isinstance(raw.get("linear_attn_config") or {}, dict):
-        return raw
-    if not isinstance(kinds := raw.get("layer_types"), list):
-        if "linear_attn_config" in raw:
-            return raw
-        raise ConfigError("layer_types must be a list, with the kind of each layer")
-    sizes = {
-        "num_heads": raw["linear_num_heads"],
-        "head_dim": raw.get("linear_head_dim"),
-        "short_conv_kernel_size": raw.get("linear_conv_kernel_dim"),
-    }
-    layers = {
+    if isinstance(given := raw.get("linear_attn_config") or {}, dict):
+        sizes = {key: raw.get(other, default) for key, (other, default) in _KDA_SIZES.items()}
+        raw["linear_attn_config"] = sizes | given | _mixers(raw.get("layer_types"))
+    return raw | _expert_layers(raw)
+
+
+def _mixers(kinds: Any) -> dict[str, list[int]]:
+    return {
         key: [number for number, kind in enumerate(kinds, 1) if kind == f"{word}_attention"]
         for key, word in (("full_attn_layers", "full"), ("kda_layers", "linear"))
+        if isinstance(kinds, list)
     }
-    raw["linear_attn_config"] = sizes | (raw.get("linear_attn_config") or {}) | layers
-    if isinstance(kinds := raw.get("mlp_layer_types"), list):
-        sparse = [number for number, kind in enumerate(kinds) if kind == "sparse"]
-        first, layers_in_all = min(sparse, default=len(kinds)), len(kinds)
-        fitting = (n for n in range(1, layers_in_all + 1) if sparse == [*range(first, layers_in_all, n)])
-        if not (every := next((n for n in fitting if first % n == 0), None)):
-            raise ConfigError("mlp_layer_types must be dense layers, and then every n-th layer sparse")
-        raw |= {"first_k_dense_replace": first, "moe_layer_freq": every}
-    return raw
+
+
+def _expert_layers(raw: dict[str, Any]) -> dict[str, int]:
+    """`mlp_layer_types` decides, since that class reads it first."""
+    if not isinstance(kinds := raw.get("mlp_layer_types"), list):
+        return {}
+    sparse = [number for number, kind in enumerate(kinds) if kind == "sparse"]
+    first = min(sparse, default=len(kinds))
+    own = raw["first_k_dense_replace"], raw.get("moe_layer_freq", 1)
+    for dense, every in own, *((first, n) for n in range(1, len(kinds) + 1)):
+        usable = type(dense) is type(every) is int and every > 0
+        if usable and sparse == [n for n in range(dense, len(kinds)) if n % every == 0]:
+            return {"first_k_dense_replace": dense, "moe_layer_freq": every}
+    raise ConfigError("mlp_layer_types must be dense layers, and then every n-th layer sparse")
 
 
 def with_released_names(stored: dict[str, Stored], config: K3Config) -> dict[str, Stored]:

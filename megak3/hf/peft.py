@@ -152,7 +152,7 @@ class _Factors(Weights):
         self.files_dir = path / FILES if (path / FILES).is_dir() else None
         has_tokenizer = any(is_tokenizer_file(file.name) for file in tokenizer_files(self.files_dir))
         self.tokenizer_dir = self.files_dir if has_tokenizer else None
-        if not (path / "config.json").exists():
+        if not path.samefile(base.path):
             self._take_files(base)
         if not (path / TENSORS).exists():
             raise CheckpointError(f"{path} has no {TENSORS}; other formats are not read")
@@ -167,8 +167,8 @@ class _Factors(Weights):
         below, files = self.files_dir or base.files_dir, None
         if any((self.path / name).exists() for name in VOCABULARIES):
             files, self.tokenizer_dir = run_files(below, self.path, (), base.config.eos_token_id), self.path
-        elif template := next(self.path.glob("chat_template.*"), None):
-            warn(f"{template} is not read, since no tokenizer lies beside it; save the tokenizer there too")
+        elif lone := [x.name for x in tokenizer_files(self.path) if is_tokenizer_file(x.name)]:
+            warn(f"{self.path / lone[0]} is not read without a vocabulary; save the whole tokenizer there")
         if (self.path / GENERATION).exists():
             files = files or side_files(below)
             files = with_stops(files | {GENERATION: side_files(self.path)[GENERATION]}, stops_in(files))

@@ -12,6 +12,7 @@ from typing import Any
 from megak3.checkpoint.files import is_tokenizer_file, patiently, tokenizer_files
 from megak3.data.agreement import same_tokenizer, warn
 from megak3.data.chat import END
+from megak3.data.chat_format import writes_xtml
 from megak3.data.pictures import MAX_PATCHES
 from megak3.data.tokenizer import load_tokenizer
 from megak3.data.xtml_template import TEMPLATE
@@ -89,7 +90,7 @@ def run_files(
                 new = {name: x for name, x in new.items() if not name.startswith("chat_template.")}
                 kept = {"chat_template", *(key for key in theirs if key.endswith("_token") and theirs[key])}
                 ours = {key: x for key, x in ours.items() if key not in kept}
-            elif _has_template(new):
+            elif _has_template(new) or (_is_xtml(corpus) and _has_template(old) and not _is_xtml(model)):
                 old = {name: x for name, x in old.items() if not name.startswith("chat_template.")}
                 theirs.pop("chat_template", None)
             code = {key: theirs[key] for key in ("auto_map", "tokenizer_class") if key in theirs}
@@ -105,6 +106,14 @@ def run_files(
 def _has_template(files: Files) -> bool:
     in_config = "chat_template" in parsed(files, TOKENIZER_CONFIG)
     return in_config or any(name.startswith("chat_template.") for name in files)
+
+
+def _is_xtml(folder: Path) -> bool:
+    """Such conversations need no template, so their corpus may bring none."""
+    try:
+        return writes_xtml(load_tokenizer(folder))
+    except DataError:
+        return False
 
 
 def document_end(folder: Path | None) -> list[int]:

@@ -1,6 +1,7 @@
 """Stored models that score the policy's tokens: teachers, and the reference."""
 
 import logging
+import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -82,7 +83,9 @@ class Teachers:
 
 
 def _mark(weights: Weights, path: Path) -> str:
-    values = fingerprint(weights.factors if isinstance(weights, Merged) else weights)
+    parts = [weights.base, weights.factors] if isinstance(weights, Merged) else [weights]
+    alpha = weights.lora.alpha if isinstance(weights, Merged) else None
+    values = f"{zlib.crc32(repr([*map(fingerprint, parts), weights.config, alpha]).encode()):08x}"
     return values if weights.path == path else f"{weights.path.name} ({values})"
 
 
