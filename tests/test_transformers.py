@@ -82,6 +82,19 @@ def test_it_generates_from_the_released_processors_inputs(tmp_path):
     assert torch.equal(ours(out[:, :-1], **images)[0, -3:].argmax(1), out[0, -3:])
 
 
+@pytest.mark.parametrize("ids", ["input_ids", "input_ids_unexpanded"])
+def test_each_beam_and_sample_sees_its_rows_images(tmp_path, ids):
+    export_hf(GOLDEN / "vision", tmp_path)
+    model, expected = loaded(tmp_path), load_file(GOLDEN / "vision/expected.safetensors")
+    pixels = (expected["pixel_values"].clamp(-1, 1) * 127.5 + 127.5).to(torch.uint8)
+    given = {"grid_thws": expected["grid_thws"], "attention_mask": torch.ones_like(expected[ids])}
+    given |= {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+    (once,) = model.generate(expected[ids], pixel_values=pixels / 127.5 - 1, **given).logits
+    for way in {"num_beams": 2}, {"do_sample": True, "num_return_sequences": 2}:
+        (twice,) = model.generate(expected[ids], pixel_values=pixels, **given, **way).logits
+        assert len(once) > 1 and (twice - once.repeat_interleave(2, 0)).abs().max() < 1e-4
+
+
 @pytest.mark.parametrize(
     "config",
     [

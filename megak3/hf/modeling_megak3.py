@@ -549,6 +549,7 @@ class Tower(nn.Module):
             return torch.arange(count).to(table)[:, None] * rates
 
         table = F.interpolate(table.permute(2, 0, 1)[None], (rows, columns), mode="bilinear")[0].flatten(1).T
+        patches = patches.to(table) / 127.5 - 1 if patches.dtype == torch.uint8 else patches
         x = F.linear(patches.flatten(1).to(weight), weight.flatten(1)).unflatten(0, (frames, -1)) + table
         if frames > 1:
             times = angles(frames, x.shape[2] // 2)
@@ -584,6 +585,23 @@ class K3ForConditionalGeneration(K3PreTrainedModel, GenerationMixin):
 
     def get_output_embeddings(self) -> nn.Linear:
         return self.language_model.lm_head
+
+    def _expand_inputs_for_generation(
+        self, *, input_ids: Tensor, expand_size: int, **inputs: Any
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """Each beam gets all its row's images. transformers would repeat every patch in place."""
+        pixels, grids = inputs.pop("pixel_values", None), inputs.pop("grid_thws", None)
+        ids, inputs = super()._expand_inputs_for_generation(
+            input_ids=input_ids, expand_size=expand_size, **inputs
+        )
+        if pixels is None:
+            return ids, inputs
+        counts = (input_ids == self.config.media_placeholder_token_id).sum(1).cpu()
+        sizes = torch.ones(len(grids)) if counts.sum() == len(grids) else grids[:, 1:].prod(1).cpu() // 4
+        rows = torch.searchsorted(counts.cumsum(0), sizes.long().cumsum(0)).tolist()
+        order = [n for row in sorted([*set(rows)] * expand_size) for n, x in enumerate(rows) if x == row]
+        items = pixels.split(grids.prod(1).tolist())
+        return ids, inputs | {"pixel_values": torch.cat([items[n] for n in order]), "grid_thws": grids[order]}
 
     def forward(
         self,
