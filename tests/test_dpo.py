@@ -20,6 +20,7 @@ from megak3.errors import ConfigError
 from megak3.hf.config import config_to_hf
 from megak3.parallel import Mesh
 from megak3.posttrain import DPO, dpo_training
+from megak3.posttrain.preferences import PairFeed
 from tests import micro_recipe
 from tests.equivalence import MICRO, difference_from_one_process
 from tests.runs import RECIPE_FILE, ROOT, metrics, stored_state
@@ -146,6 +147,15 @@ def test_a_resumed_run_keeps_its_reference_and_refuses_pairs_that_it_never_score
     assert metrics(out) == metrics(tmp_path / "whole")
     torch.testing.assert_close(stored_state(out), stored_state(tmp_path / "whole"), rtol=0, atol=0)
     assert megak3.load_model(out).head.mtp.join.equal(mtp)
+
+
+def test_dropout_gets_a_warning(recipe, caplog):
+    model = recipe.build_model(Mesh())
+    PairFeed(recipe, model)
+    assert "Dropout" not in caplog.text
+    model.units[1].add_module("dropout", torch.nn.Dropout(0.1))
+    PairFeed(recipe, model)
+    assert "Dropout acts on the policy" in caplog.text
 
 
 def test_an_adapter_that_goes_on_is_its_own_reference(recipe, tmp_path):

@@ -1,5 +1,6 @@
 """Pictures, from the files that people have to the rows that the model trains on."""
 
+import io
 import json
 import os
 from dataclasses import replace
@@ -17,7 +18,7 @@ import megak3
 from megak3.cli.evaluate import evaluate
 from megak3.cli.prepare import prepare
 from megak3.data import Corpus, DataConfig, load_tokenizer, open_train, open_valid
-from megak3.data.pictures import patches, read_pictures, shrunk_size
+from megak3.data.pictures import as_png, patches, picture_of, read_pictures, shrunk_size
 from megak3.errors import DataError
 from megak3.hf import export_hf, open_weights
 from megak3.layers import IGNORE, VisionConfig
@@ -236,3 +237,17 @@ def test_a_text_model_gains_a_tower_trains_and_exports(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out.splitlines()[-1])["loss"] == pytest.approx(
         loss.item(), rel=1e-9
     )
+
+
+@pytest.mark.parametrize(
+    "values", [np.uint16([0, 32896, 65535]), np.int32([-1000, 0, 1000]), np.float32([0, 0.5, 1])]
+)
+def test_deep_and_turned_pictures_are_the_same_from_a_file_and_from_a_tool(values):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    image, file = Image.fromarray(values[None]), io.BytesIO()
+    image.save(file, *(["PNG"] if values.dtype == np.uint16 else ["TIFF"]), exif=exif)
+    for data in file.getvalue(), as_png(Image.open(file)):
+        picture = picture_of(data, Path())
+        column = patches(picture.frames, picture.size)[0, 0, 0, 0, :3, 0]
+        assert picture.size == (1, 3) and np.abs(column - np.array([0, 127.5, 255])).max() <= 0.5

@@ -71,7 +71,7 @@ def last_ids(corpora: Iterable[tuple[Path, bool]]) -> list[int]:
     """What ends a document or a turn, given each corpus's tokenizer and whether it holds conversations."""
     from megak3.data.chat_format import chat_format, writes_xtml
 
-    found, formats = [], {}
+    found, formats = [], dict[bool, Path]()
     for (_, is_chat), folder in {(_checksum(x), is_chat): x for x, is_chat in corpora}.items():
         with suppress(DataError):  # another program's tokenizer
             tokenizer = load_tokenizer(folder)

@@ -94,7 +94,10 @@ def _check(corpus: Corpus, tokens: int, vocab_size: int, vision: VisionConfig | 
     if corpus.images is None:
         return
     if vision is None:
-        raise DataError(f"{corpus.prefix} holds images, but the model has no vision tower; set model.vision")
+        raise DataError(
+            f"{corpus.prefix} holds images, but the model has no vision tower; set model.vision, in a run "
+            "without LoRA, which cannot add one"
+        )
     placeholder = int(corpus.read(at := corpus.images.first_placeholder, at + 1, vocab_size)[0])
     for field, needed in {"placeholder_id": placeholder, "patch_size": PATCH}.items():
         if (found := getattr(vision, field)) != needed:

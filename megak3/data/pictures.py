@@ -160,9 +160,7 @@ def _decode(data: bytes) -> Image.Image:
             if (bare := _without_metadata(data)) == data:
                 raise
             image = _upright(bare)
-        if image.mode.startswith("I;16"):  # Pillow would clip these, and not scale them
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        return image.convert("RGBA" if image.has_transparency_data else "RGB")
+        return _in_colour(image)
     except Image.DecompressionBombError:
         raise DataError(f"has more than {MAX_PIXELS:,} pixels; shrink it") from None
     except Image.UnidentifiedImageError:
@@ -175,7 +173,29 @@ def _upright(data: bytes) -> Image.Image:
     image = Image.open(io.BytesIO(data), formats=_FORMATS)
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
-    image.load()
+    return _turned(image)
+
+
+def as_png(image: Image.Image) -> bytes:
+    """A file that gives the same picture as the one that `image` was opened from."""
+    _in_colour(_turned(image)).save(file := io.BytesIO(), "PNG", exif=b"")
+    return file.getvalue()
+
+
+def _in_colour(image: Image.Image) -> Image.Image:
+    """Pillow would clip deep values, and not scale them."""
+    if image.mode.startswith("I;16"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):  # these have no range of their own
+        values = np.nan_to_num(np.asarray(image, np.float64))
+        low, high = min(0, values.min()), values.max()
+        if low < 0 or high > 255 or (image.mode == "F" and high <= 1):
+            image = Image.fromarray(((values - low) * 255 / max(1, high - low)).astype(np.uint8))
+    return image.convert("RGBA" if image.has_transparency_data else "RGB")
+
+
+def _turned(image: Image.Image) -> Image.Image:
+    image.load()  # first, since a TIFF turns itself as it loads
     try:
         turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # viewers, too, show such an image as it is stored

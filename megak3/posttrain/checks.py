@@ -2,10 +2,13 @@
 
 from pathlib import Path
 
+from torch import nn
+
 from megak3.data import DataConfig, Tokenizer, load_tokenizer
 from megak3.data.agreement import difference_of, refuse_unless, warn
 from megak3.engine.recipe import Recipe
 from megak3.errors import DataError
+from megak3.model import Model
 from megak3.posttrain.problems import quoted
 from megak3.posttrain.task import Task
 
@@ -25,6 +28,11 @@ def folder_like(tokenizer: Tokenizer, spec: str | Path, recipe: Recipe) -> Path 
         both, advice = f"{stored} and the task's {spec}", "leave the task's tokenizer out to take the model's"
         refuse_unless(recipe.data.any_tokenizer, both, difference, advice, "--data.any-tokenizer")
     return stored
+
+
+def warn_of_dropout(model: Model) -> None:
+    if any(isinstance(x, nn.Dropout) and x.p for unit in model.units for x in unit.modules()):
+        warn("Dropout acts on the policy, but not on its sampler or reference, so it skews ratios; set p=0")
 
 
 def warn_of_mistakes(task: Task, recipe: Recipe) -> None:

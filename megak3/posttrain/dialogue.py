@@ -15,7 +15,7 @@ import PIL.Image
 from megak3.data import Tokenizer
 from megak3.data.chat_format import chat_format
 from megak3.data.conversation import Call, Json, Message, decoded
-from megak3.data.pictures import Picture
+from megak3.data.pictures import Picture, as_png
 from megak3.errors import ConfigError, DataError
 from megak3.posttrain.environment import Turn
 from megak3.posttrain.harness import Harness
@@ -129,7 +129,7 @@ def content_of(observation: Any, most: int | None = None) -> str | list[Json]:
     parts = observation if isinstance(observation, list | tuple) else [observation]
     if any(isinstance(part, PIL.Image.Image) for part in parts):
         return [
-            _image_part(_png(x))
+            _image_part(as_png(x))
             if isinstance(x, PIL.Image.Image)
             else {"type": "text", "text": content_of(x, most)}
             for x in parts
@@ -185,11 +185,6 @@ def _plain_message(message: Message) -> Json:
     return {"role": message.role, "content": content} | {
         k: x for k, x in (more | {"tool_calls": calls}).items() if x
     }
-
-
-def _png(image: PIL.Image.Image) -> bytes:
-    (image.convert("RGBA" if image.has_transparency_data else "RGB")).save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
 
 
 def _image_part(file: bytes) -> Json:

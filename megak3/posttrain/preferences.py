@@ -27,6 +27,7 @@ from megak3.kernels.backend import upload
 from megak3.layers import Batch
 from megak3.model import Model, base_alone
 from megak3.model.architecture import Adapt
+from megak3.posttrain.checks import warn_of_dropout
 from megak3.posttrain.dpo import DPO, pair_log_probs
 
 logger = logging.getLogger("megak3")
@@ -64,6 +65,7 @@ class PairFeed(TextFeed):
             raise ConfigError("DPO needs --data.train PREFIX, with pairs from `megak3 prepare --pairs`")
         super().__init__(recipe, model, pairs=True)
         self.recipe, self.model = recipe, model
+        warn_of_dropout(model)
         self.identity |= {f"DPO's {name}": value for name, value in vars(recipe.objective).items()}
         longest: dict[str, int] = {}
         for _, data, *_ in periods(recipe.data, recipe.curriculum):  # also those after `stop_at`

@@ -34,7 +34,7 @@ from megak3.model import Model
 from megak3.model.architecture import Adapt
 from megak3.posttrain import journal, paused
 from megak3.posttrain.batches import Document, micro_batches, pack, spread, with_reference, with_teachers
-from megak3.posttrain.checks import folder_like, warn_of_mistakes
+from megak3.posttrain.checks import folder_like, warn_of_dropout, warn_of_mistakes
 from megak3.posttrain.episode import Group
 from megak3.posttrain.exchange import from_all, from_first, is_first
 from megak3.posttrain.policy import PolicyGradient
@@ -90,6 +90,7 @@ class Rollouts:
         self.problems = Problems(task, recipe, self.tokenizer, sees_images=model.config.vision is not None)
         if self.mesh.rank == 0:
             warn_of_mistakes(task, recipe)
+            warn_of_dropout(model)
         self._own_stop = {prompt.stop(self.tokenizer) for prompt in self.problems.prompts}
         self.stop = self._own_stop | {*([] if task.tokenizer else stops_in(side_files(Path(spec))))}
         self.identity = {"task.prompts (checksum)": self.problems.checksum, "task.samples": task.samples}
