@@ -118,7 +118,8 @@ def adapters() -> None:
         gate_up = lora_experts.Stack(*packed, make(2, 2 * rank, 256), make(2, 512, rank))
         lora_experts.merge(make(2, 512, 256), gate_up, 1.0, ends, 0)
         factors = [make(2, 3584, 2 * rank)], [make(2, 6144, rank)]
-        lora_experts.factor_grads(make(16, 3584), make(16, 6144), *factors, ends, whole(16).long())
+        for tokens in None, whole(16).long():
+            lora_experts.factor_grads(make(16, 3584), make(16, 6144), *factors, ends, tokens)
         down = lora_experts.Stack(make(2, 256, 256), None, make(2, rank, 256), make(2, 256, rank))
         for stack in gate_up, gate_up._replace(values=make(2, 512, 256), scales=None):
             few_experts(make(32, 256), whole(32, 2), wide(32, 2), stack, down, Activation())
