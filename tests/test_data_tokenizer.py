@@ -49,6 +49,23 @@ def test_saved_bytes_keep_a_chat_template_that_was_put_beside_them(tmp_path):
     assert load_tokenizer(tmp_path / "second").chat_templates == {"default": "own"}
 
 
+def test_a_template_file_replaces_all_of_the_configs_as_in_transformers(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    load_tokenizer("bytes").save(tmp_path)
+    config = json.loads((tmp_path / "tokenizer_config.json").read_text())
+    config["chat_template"] = [{"name": name, "template": "old"} for name in ("default", "tool_use")]
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    (tmp_path / "chat_template.jinja").write_text("new")
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path).chat_template
+    assert load_tokenizer(tmp_path).chat_templates == {"default": theirs}
+
+
+def test_a_template_beside_an_adapters_tokenizer_folder_is_named(tmp_path, caplog):
+    load_tokenizer("bytes").save(tmp_path / "tokenizer")
+    (tmp_path / "chat_template.jinja").write_text("own")
+    assert not load_tokenizer(tmp_path).chat_templates and "chat_template.jinja is not read" in caplog.text
+
+
 @pytest.mark.parametrize("text", ["{", '{"chat_template": 5}', '{"chat_template": [1]}'])
 def test_a_malformed_template_file_is_named(text, tmp_path):
     load_tokenizer("bytes").save(tmp_path)

@@ -9,7 +9,7 @@ import pytest
 
 import megak3
 from megak3.cli import main
-from megak3.data import load_tokenizer
+from megak3.data import Corpus, load_tokenizer
 from megak3.data.agreement import last_ids
 from megak3.data.chat_format import writes_xtml
 from megak3.engine.initial import with_initial_weights
@@ -17,6 +17,7 @@ from megak3.errors import CheckpointError, ConfigError
 from megak3.hf import export_hf, import_hf, open_weights
 from megak3.hf.side_files import run_files
 from tests import micro_recipe
+from tests.test_chat_shapes import TOOLS, prepared
 from tests.test_chat_template import BRACKETS, CHATML, saved
 from tests.test_data_tokenizer import AWKWARD, MERGES, write_tiktoken
 from tests.test_hf import config_in, trained_run, variant
@@ -157,6 +158,23 @@ def test_plain_text_leaves_a_model_the_template_that_it_learned(tmp_path):
     export_hf(tmp_path / "more", tmp_path / "out")
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "out", trust_remote_code=True)
     assert theirs.apply_chat_template(CHAT["messages"], tokenize=False) == "<s>[INST] Hi [/INST] Hello.</s>"
+
+
+def test_named_templates_are_learned_and_exported(tmp_path):
+    named = {"default": BRACKETS, "tool_use": "{{ tools | length }}" + CHATML, "rag": "é"}
+    theirs = saved(own := tmp_path / "own", named)
+    assert (own / "additional_chat_templates/tool_use.jinja").exists()
+    prepared(tmp_path, [CHAT | {"tools": TOOLS}], tokenizer=str(own))
+    expected = theirs.apply_chat_template(CHAT["messages"], tools=TOOLS, return_dict=False)
+    tokens = Corpus(tmp_path / "out").tokens.tolist()
+    assert tokens == expected[: len(tokens)] and theirs.decode(expected[len(tokens) :]) in ("", "\n")
+    fine_tuned(None, tmp_path, own)
+    export_hf(tmp_path / "sft", model := tmp_path / "model")
+    for number in range(2):  # as we write them, and then as transformers does
+        export_hf(model, out := tmp_path / f"again-{number}")
+        exported = transformers.AutoTokenizer.from_pretrained(out, trust_remote_code=True)
+        assert exported.chat_template == named
+        theirs.save_pretrained(model)
 
 
 def test_conversations_in_xtml_replace_a_template_that_only_shares_its_stop(tmp_path, caplog):

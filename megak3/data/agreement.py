@@ -11,7 +11,8 @@ from functools import partial
 from pathlib import Path
 
 from megak3.data.files import retried, status
-from megak3.data.tokenizer import Tokenizer, chat_templates, load_tokenizer
+from megak3.data.template_files import chat_templates
+from megak3.data.tokenizer import Tokenizer, load_tokenizer
 from megak3.errors import DataError
 
 Share = Callable[[Sequence[Callable[[], int]]], list[int]]

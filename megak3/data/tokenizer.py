@@ -2,6 +2,7 @@
 
 import base64
 import json
+import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,7 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from megak3.data.template_files import NAMED, chat_templates, flattened, named_templates
 from megak3.errors import DataError
+
+logger = logging.getLogger("megak3")
 
 _JSON, _TIKTOKEN, _CONFIG = "tokenizer.json", "tiktoken.model", "tokenizer_config.json"
 _FILES: tuple[str, ...] = (
@@ -22,6 +26,7 @@ _FILES: tuple[str, ...] = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    f"{NAMED}tool_use.jinja",
 )
 _FILES += ("added_tokens.json", "vocab.json", "merges.txt", "tokenization_kimi.py", "encoding_k3.py")
 _USUAL_EOS = ("[EOS]", "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[SEP]")
@@ -122,23 +127,6 @@ class Tokenizer(ABC):
         Path(directory).mkdir(parents=True, exist_ok=True)
         for name, content in self._files.items():
             Path(directory, name).write_bytes(content)
-
-
-def chat_templates(files: Mapping[str, bytes]) -> dict[str, str]:
-    """Jinja sources by name. A single one is called `default`."""
-    templates: dict[str, str] = {}
-    for name in ("chat_template.json", _CONFIG):
-        try:
-            found = json.loads(files.get(name) or b"{}").get("chat_template") or {}
-            if isinstance(found, list):
-                found = {entry["name"]: entry["template"] for entry in found}
-            templates |= {"default": found} if isinstance(found, str) else found
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise DataError(
-                f"the tokenizer's {name} has no usable chat_template ({error}); repair it"
-            ) from None
-    own = files.get("chat_template.jinja")
-    return templates | ({"default": own.decode()} if own else {})
 
 
 def _configured_eos(files: Mapping[str, bytes]) -> str | None:
@@ -366,7 +354,7 @@ def load_tokenizer(spec: str | Path, *, eos: str | None = None) -> Tokenizer:
             name: path.read_bytes() if name.endswith(".py") else path.read_text(encoding="utf-8-sig").encode()
             for name, path in paths.items()
         }
-        eos = eos or _configured_eos(files)
+        files, eos = flattened(files), eos or _configured_eos(files)
         if _TIKTOKEN in files:
             return KimiTokenizer(files, eos)
         if files[_JSON] == ByteTokenizer()._files[_JSON]:
@@ -396,7 +384,10 @@ def _stored_files(path: Path) -> dict[str, Path]:
     """A checkpoint and an exported adapter keep them in `tokenizer/`, and a run in its checkpoints."""
     newest = sorted(path.glob("checkpoints/step-*[0-9]/tokenizer"))[-1:]
     places = (_local_files(x) for x in (path, path / "tokenizer", *newest) if x.exists())
-    return next((found for found in places if _JSON in found or _TIKTOKEN in found), {})
+    found = next((found for found in places if _JSON in found or _TIKTOKEN in found), {})
+    if found and (lone := path / "chat_template.jinja").exists() and lone not in found.values():
+        logger.warning("%s is not read without a vocabulary; save the whole tokenizer there", lone)
+    return found
 
 
 def _local_files(path: Path) -> dict[str, Path]:
@@ -405,7 +396,7 @@ def _local_files(path: Path) -> dict[str, Path]:
         for name in _wanted(found):
             if (path / name).is_file():
                 found[name] = path / name
-        return found
+        return found | named_templates(path)
     kind = _JSON if path.suffix == ".json" else _TIKTOKEN
     beside = _local_files(path.parent) if path.name == kind else {}
     return {name: file for name, file in beside.items() if name not in (_JSON, _TIKTOKEN)} | {kind: path}

@@ -14,6 +14,7 @@ from megak3.data.agreement import same_tokenizer, warn
 from megak3.data.chat import END
 from megak3.data.chat_format import writes_xtml
 from megak3.data.pictures import MAX_PATCHES
+from megak3.data.template_files import flattened, named_templates
 from megak3.data.tokenizer import load_tokenizer
 from megak3.data.xtml_template import TEMPLATE
 from megak3.errors import CheckpointError, ConfigError, DataError
@@ -49,8 +50,9 @@ def side_files(folder: Path | None) -> Files:
         paths = [path for path in paths if is_tokenizer_file(path.name) or path.name == GENERATION]
     if released:
         paths += [x for x in folder.iterdir() if x.is_file() and any(fnmatch(x.name, p) for p in _OTHERS)]
+    named = {path.name: path for path in paths if path.name != OUR_CODE} | named_templates(folder)
     try:
-        files = {path.name: patiently(path, path.read_bytes) for path in paths if path.name != OUR_CODE}
+        files = flattened({name: patiently(path, path.read_bytes) for name, path in named.items()})
     except OSError as error:
         raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from error
     if GENERATION in files:
