@@ -96,6 +96,14 @@ def test_every_colour_mode_gives_the_same_pixels(tmp_path, name):
     assert np.array_equal(seen(tmp_path / name), np.stack([grey] * 3, axis=2))
 
 
+@pytest.mark.parametrize(("dtype", "scale"), [(np.uint16, 257), (np.float32, 1)])
+def test_a_deep_tiff_whose_zero_is_white_is_no_negative(tmp_path, dtype, scale):
+    grey = noise(28, 28)[..., 0]
+    stored = Image.fromarray((255 - np.rot90(grey)).astype(dtype) * scale)
+    stored.save(tmp_path / "scan.tiff", tiffinfo={262: 0, 0x0112: 6})
+    assert np.array_equal(seen(tmp_path / "scan.tiff"), np.stack([grey] * 3, axis=2))
+
+
 def test_transparency_is_blended_over_a_chessboard(tmp_path):
     Image.new("RGBA", (28, 28), (0, 0, 0, 51)).save(tmp_path / "faint.png")
     Image.new("P", (28, 28)).save(tmp_path / "clear.png", transparency=0)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from megak3.data.tokenizer import Tokenizer
 from megak3.errors import DataError
@@ -183,7 +183,8 @@ def as_png(image: Image.Image) -> bytes:
 
 
 def _in_colour(image: Image.Image) -> Image.Image:
-    """Pillow would clip deep values, and not scale them."""
+    """Pillow would clip deep values, and not scale them. Nor does it invert them where zero is white."""
+    tags = getattr(image, "tag_v2", {}) if image.mode in ("I;16", "F") else {}
     if image.mode.startswith("I;16"):
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif image.mode in ("I", "F"):  # these have no range of their own
@@ -191,6 +192,8 @@ def _in_colour(image: Image.Image) -> Image.Image:
         low, high = min(0, values.min()), values.max()
         if low < 0 or high > 255 or (image.mode == "F" and high <= 1):
             image = Image.fromarray(((values - low) * 255 / max(1, high - low)).astype(np.uint8))
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:
+        image = ImageOps.invert(image.convert("L"))
     return image.convert("RGBA" if image.has_transparency_data else "RGB")
 
 
