@@ -104,6 +104,15 @@ def skipped(tmp_path_factory):
     return out
 
 
+def test_going_back_once_more_with_wide_output_is_no_restart(tmp_path):
+    again = replace(RECIPE, steps=5, stop_at=2, recovery=RecoveryConfig(from_step=0))
+    mla = replace(again.model.mla, wide_output=True)
+    wide = replace(again, model=replace(again.model, mla=mla))
+    for recipe, aside in [(again, 0), (again, 0), (wide, 2), (wide, 2)]:
+        train(recipe, tmp_path)
+        assert len(list(tmp_path.glob("checkpoints/set-aside-*"))) == aside
+
+
 def test_a_spike_is_reported_and_its_advice_is_followed_once(tmp_path, skipped, caplog):
     spiky = with_bad([3, 4], 9, steps=5, recovery=RecoveryConfig(patience=2))
     train(replace(spiky, stop_at=4), tmp_path)

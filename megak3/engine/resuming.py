@@ -58,7 +58,8 @@ def outset(recipe: Recipe, out: Path) -> Outset:
         now = settings_of(recipe)
         before = {"indexer": "train", "indexer_weight": Recipe.indexer_weight} | record["settings"]
         course = [*_COURSE, *(name for name in before if name.startswith(OF_OBJECTIVE))]
-        if from_step is not None and all(before.get(name) == now.get(name) for name in course):
+        widened = recipe.model.mla.wide_output and not before["model"]["mla"]["wide_output"]
+        if from_step is not None and not widened and all(before.get(x) == now.get(x) for x in course):
             warn(f"These settings already went back to step {from_step}; the run does not go back again")
             from_step = None
     source = [str(recipe.init_from), str(Path(recipe.init_from).resolve())] if recipe.init_from else []
