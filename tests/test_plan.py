@@ -19,6 +19,7 @@ from megak3.engine.trainer import Trainer
 from megak3.errors import ConfigError
 from megak3.inference.engine import GPU_SHARE
 from megak3.inference.stages import geometry_of
+from megak3.model.config import K3_1_PRO
 from megak3.parallel import Mesh
 from megak3.planner.cache import cache_room
 from megak3.planner.calibration import dry_run, fit
@@ -147,6 +148,19 @@ def test_another_gpu_is_planned_with_the_kernels_that_it_would_run(scaling):
         for each, cluster in [(plain, H100), (recipe, other), (recipe, H100)]
     ]
     assert weights[0] == weights[1] < weights[2]  # it makes no FP8 copies
+
+
+@pytest.mark.parametrize("indexer", [None, K3_1_PRO.indexer], ids=["dense", "sparse"])
+def test_attention_costs_more_on_another_gpus_small_tiles(indexer):
+    model = replace(SHORT_3B.model, num_layers=4, indexer=indexer or SHORT_3B.model.indexer)
+    data = replace(SHORT_3B.data, seq_len=65536, micro_batch=1)  # long enough to gather
+    recipe = shortened(replace(SHORT_3B, model=model, data=data, indexer=indexer and "frozen"), 1, 0, 1)
+    other = replace(H100, gpu=replace(H100.gpu, architecture=load_gpu("b200").architecture))
+    hopper, portable = (sum(dry_run(recipe, 1, 0, x).work.values(), Counter()) for x in (H100, other))
+    kinds = (
+        ["attention_backward", "gathered", "gathered_backward"] if indexer else ["long_attention_backward"]
+    )
+    assert all(portable[x] > 1.2 * hopper[x] > 0 for x in ["attention", *kinds])
 
 
 def test_traced_matmuls_are_the_models_flops():

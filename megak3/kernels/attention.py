@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megak3.kernels.backend import choose, wide
+from megak3.kernels.backend import chip, choose, wide
 from megak3.kernels.cost import Pass, kernel_cost
 from megak3.kernels.packing import Packing
 
@@ -13,6 +13,7 @@ __all__ = ["full_attention", "full_attention_reference", "mla_attention", "mla_a
 # Causal backward spills the logit gradients of a batch of heads to scratch memory of at most this size, so
 # that the query gradient takes one matmul in place of three. Rows too long for that recompute them.
 SPILL_BYTES = 9 * 2**27
+PORTABLE_EFFORT = 1.6, 1.25  # the small tiles' time on an H100 over the large ones', forward and backward
 _PEAK_ROWS = 256  # queries whose logits the reference holds at once
 
 
@@ -102,11 +103,12 @@ def _cost(
     out = q.new_empty(tokens, heads, kv.shape[2] - width + shared_key.shape[1])
     kept = torch.empty_like(out, dtype=torch.float32) if wide_output and q.itemsize < 4 else out
     lse = q.new_empty(heads, tokens, dtype=torch.float32)
-    flops = 2 * pairs * heads * (width + out.shape[2])
+    efforts = (1, 1) if chip(q.device).architecture == "sm90" else PORTABLE_EFFORT
+    ahead, back = (2 * pairs * heads * (width + out.shape[2]) * effort for effort in efforts)
     spills = pairs * q.itemsize <= spill_bytes  # otherwise backward computes the logits twice
     scratch = heads * shared_key.nbytes + spills * min(spill_bytes, heads * pairs * q.itemsize)
-    backward = {"attention_backward": 2.6 * flops} if spills else {"long_attention_backward": 3.6 * flops}
-    passes = Pass({"attention": flops}), Pass(backward, scratch)
+    backward = {"attention_backward": 2.6 * back} if spills else {"long_attention_backward": 3.6 * back}
+    passes = Pass({"attention": ahead}), Pass(backward, scratch)
     (out,) = kernel_cost([q, kv, shared_key], [out], passes, saved=[q, kv, shared_key, kept, lse])
     return out, q.new_empty(heads, dtype=wide(q.dtype))
 

@@ -3,14 +3,16 @@
 import torch
 from torch import Tensor
 
-from megak3.kernels.attention import unsupported_widths
-from megak3.kernels.backend import choose, report_slow_path
+from megak3.kernels.attention import PORTABLE_EFFORT, unsupported_widths
+from megak3.kernels.backend import chip, choose, report_slow_path
 from megak3.kernels.cost import Pass, kernel_cost
 from megak3.kernels.sparse import reference
 from megak3.kernels.sparse.plan import GATHERED_PAIRS, Segment, gather_price, segments
 from megak3.kernels.sparse.selection import Selection
 
 MOST_HEADS = 128
+
+_PORTABLE_GATHERING = 2.2, 1.33  # as PORTABLE_EFFORT, for the gathering kernels
 
 
 def sparse_attention(
@@ -80,13 +82,11 @@ def _cost(
     at_once, longest = min(pairs, GATHERED_PAIRS), max([x.stop - x.first for x in masked], default=0)
     scratch = max(at_once * heads, longest * heads * (up.shape[1] + width)) * q.itemsize
     more = max(at_once * (latents.shape[1] + 3 * heads) * q.itemsize, 3 * scratch) + 4 * latents.numel()
-    passes = (
-        Pass({"attention": dense, "gathered": sparse, "matmul": projection}, scratch),
-        Pass(
-            {"attention_backward": 2.6 * dense, "gathered_backward": 2.5 * sparse, "matmul": 3 * projection},
-            more,
-        ),
-    )
+    hopper = chip(q.device).architecture == "sm90"
+    masking, gathering = ((1, 1), (1, 1)) if hopper else (PORTABLE_EFFORT, _PORTABLE_GATHERING)
+    ahead = {"attention": dense * masking[0], "gathered": sparse * gathering[0]}
+    back = {"attention_backward": 2.6 * dense * masking[1], "gathered_backward": 2.5 * sparse * gathering[1]}
+    passes = Pass(ahead | {"matmul": projection}, scratch), Pass(back | {"matmul": 3 * projection}, more)
     mixed = q.new_empty(gathered_rows, heads, rank, dtype=torch.float32 if wide_output else q.dtype)
     lse = q.new_empty(queries, heads, dtype=torch.float32)
     kept = q.new_empty(masked_rows, *out.shape[1:], dtype=torch.float32) if wide_output else out
