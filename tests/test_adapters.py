@@ -156,6 +156,14 @@ def test_a_generation_config_beside_the_adapter_is_used(runs, tmp_path, tokenize
     assert ("chat_template.jinja is not read" in caplog.text) != tokenizer
 
 
+def test_a_named_template_alone_beside_the_adapter_is_named(runs, tmp_path, caplog):
+    adapter = shutil.copytree(runs / "own-peft", tmp_path / "adapter")
+    (adapter / "additional_chat_templates").mkdir()
+    (adapter / "additional_chat_templates/tool_use.jinja").write_text("own")
+    export_hf(adapter, tmp_path / "merged", base=runs / "base")
+    assert "tool_use.jinja is not read" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("keys", "tensors", "message"),
     [

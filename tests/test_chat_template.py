@@ -114,7 +114,7 @@ def test_a_kimi_k2_style_tokenizer_gets_its_own_template(tmp_path):
     names, first = ["[BOS]", "[EOS]", "<|im_end|>", "<|im_user|>", "<|im_assistant|>"], 256 + len(MERGES)
     config = {"added_tokens_decoder": {first + n: {"content": x} for n, x in enumerate(names)}}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    with pytest.raises(DataError, match="neither a chat template nor K3's"):
+    with pytest.raises(DataError, match="neither a default chat template nor K3's"):
         prepared(tmp_path, [{"messages": exchange()}], tokenizer=str(folder))
     (folder / "chat_template.jinja").write_text(
         "{% for m in messages %}<|im_{{ m.role }}|>{{ m.content }}<|im_end|>{% endfor %}"

@@ -60,10 +60,12 @@ def test_a_template_file_replaces_all_of_the_configs_as_in_transformers(tmp_path
     assert load_tokenizer(tmp_path).chat_templates == {"default": theirs}
 
 
-def test_a_template_beside_an_adapters_tokenizer_folder_is_named(tmp_path, caplog):
+@pytest.mark.parametrize("name", ["chat_template.jinja", "additional_chat_templates/tool_use.jinja"])
+def test_a_template_beside_an_adapters_tokenizer_folder_is_named(name, tmp_path, caplog):
     load_tokenizer("bytes").save(tmp_path / "tokenizer")
-    (tmp_path / "chat_template.jinja").write_text("own")
-    assert not load_tokenizer(tmp_path).chat_templates and "chat_template.jinja is not read" in caplog.text
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("own")
+    assert not load_tokenizer(tmp_path).chat_templates and f"{name} is not read" in caplog.text
 
 
 @pytest.mark.parametrize("text", ["{", '{"chat_template": 5}', '{"chat_template": [1]}'])

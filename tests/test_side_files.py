@@ -10,10 +10,10 @@ import pytest
 import megak3
 from megak3.cli import main
 from megak3.data import Corpus, load_tokenizer
-from megak3.data.agreement import last_ids
+from megak3.data.agreement import common_tokenizer, last_ids
 from megak3.data.chat_format import writes_xtml
 from megak3.engine.initial import with_initial_weights
-from megak3.errors import CheckpointError, ConfigError
+from megak3.errors import CheckpointError, ConfigError, DataError
 from megak3.hf import export_hf, import_hf, open_weights
 from megak3.hf.side_files import run_files
 from tests import micro_recipe
@@ -175,6 +175,24 @@ def test_named_templates_are_learned_and_exported(tmp_path):
         exported = transformers.AutoTokenizer.from_pretrained(out, trust_remote_code=True)
         assert exported.chat_template == named
         theirs.save_pretrained(model)
+
+
+def test_a_template_as_windows_saves_it_is_exported_and_compared_as_the_clean_one(tmp_path, caplog):
+    theirs = saved(own := tmp_path / "own", CHATML)
+    fine_tuned(None, tmp_path, own)
+    export_hf(tmp_path / "sft", model := tmp_path / "model")
+    (model / "chat_template.jinja").write_text(CHATML, encoding="utf-8-sig", newline="\r\n")
+    export_hf(model, tmp_path / "again")
+    exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "again", trust_remote_code=True)
+    assert exported.chat_template == theirs.chat_template
+    common_tokenizer([model, own])
+    assert "different chat templates" not in caplog.text
+    saved(other := tmp_path / "other", {"default": CHATML, "tool_use": BRACKETS})
+    common_tokenizer([model, other])
+    assert "different chat templates" in caplog.text
+    (other / "additional_chat_templates/tool_use.jinja").write_text(CHATML, encoding="utf-16")
+    with pytest.raises(DataError, match=r"tool_use\.jinja .* UTF-8"):
+        load_tokenizer(other)
 
 
 def test_conversations_in_xtml_replace_a_template_that_only_shares_its_stop(tmp_path, caplog):

@@ -11,14 +11,14 @@ from functools import partial
 from pathlib import Path
 
 from megak3.data.files import retried, status
-from megak3.data.template_files import chat_templates
+from megak3.data.template_files import TOOL_USE, chat_templates
 from megak3.data.tokenizer import Tokenizer, load_tokenizer
 from megak3.errors import DataError
 
 Share = Callable[[Sequence[Callable[[], int]]], list[int]]
 """Gives the results of some jobs, each a number in [0, 2**63). In a run, each is done by one rank."""
 
-_FILES = ("tiktoken.model", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_FILES = ("tiktoken.model", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", TOOL_USE)
 _PROBE = "The Quick fox's 12345 jumps,\n\n    over(x_1) == 3.5;\tnaïve Ünïcode, 你好世界 привет 🙂 \n"
 
 
@@ -98,7 +98,7 @@ def _compare(first: Path, second: Path, advice: str, flag: str, allowed: bool) -
             f"documents end with {_eos(our_config)} for {first}, but with {_eos(their_config)} for {second}; "
             "`megak3 prepare --eos TOKEN` chooses the end-of-text token"
         )
-    if not difference and len({_template(ours), _template(theirs)} - {None}) > 1:
+    if not difference and len({_templates(ours), _templates(theirs)} - {None}) > 1:
         warn(
             f"{first} and {second} have different chat templates; an export carries its chat corpus's, "
             "or after plain text its source's"
@@ -148,9 +148,11 @@ def _checksum(folder: Path) -> int:
     return zlib.crc32(b"\0".join(_contents(folder)))
 
 
-def _template(contents: Sequence[bytes]) -> str | None:
+def _templates(contents: Sequence[bytes]) -> tuple[str, str | None] | None:
+    """The two that conversations can take."""
     try:
-        return chat_templates(dict(zip(_FILES, contents, strict=True))).get("default")
+        found = chat_templates(dict(zip(_FILES, contents, strict=True)))
+        return (found["default"], found.get("tool_use")) if "default" in found else None
     except (DataError, ValueError):
         return None
 

@@ -47,7 +47,7 @@ def chat_format(tokenizer: Tokenizer) -> ChatFormat:
         return Xtml(tokenizer)
     if "default" not in tokenizer.chat_templates:
         raise DataError(
-            f"the tokenizer has neither a chat template nor K3's special token {END.name}; "
+            f"the tokenizer has neither a default chat template nor K3's special token {END.name}; "
             "put a chat_template.jinja into its folder, or take an instruction-tuned model's tokenizer"
         )
     from megak3.data.template import Template

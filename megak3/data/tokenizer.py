@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from megak3.data.template_files import NAMED, chat_templates, flattened, named_templates
+from megak3.data.template_files import TOOL_USE, chat_templates, flattened, named_templates
 from megak3.errors import DataError
 
 logger = logging.getLogger("megak3")
@@ -26,7 +26,7 @@ _FILES: tuple[str, ...] = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
-    f"{NAMED}tool_use.jinja",
+    TOOL_USE,
 )
 _FILES += ("added_tokens.json", "vocab.json", "merges.txt", "tokenization_kimi.py", "encoding_k3.py")
 _USUAL_EOS = ("[EOS]", "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[SEP]")
@@ -350,11 +350,8 @@ def load_tokenizer(spec: str | Path, *, eos: str | None = None) -> Tokenizer:
     if _TIKTOKEN not in paths and _JSON not in paths:
         raise DataError(f"tokenizer {spec} has neither a {_JSON} nor a {_TIKTOKEN}; {_CHOICES}")
     try:
-        files = {
-            name: path.read_bytes() if name.endswith(".py") else path.read_text(encoding="utf-8-sig").encode()
-            for name, path in paths.items()
-        }
-        files, eos = flattened(files), eos or _configured_eos(files)
+        files = flattened({name: _read(path) for name, path in paths.items()})
+        eos = eos or _configured_eos(files)
         if _TIKTOKEN in files:
             return KimiTokenizer(files, eos)
         if files[_JSON] == ByteTokenizer()._files[_JSON]:
@@ -364,6 +361,13 @@ def load_tokenizer(spec: str | Path, *, eos: str | None = None) -> Tokenizer:
         raise DataError(f"tokenizer {spec}: {error}") from error
     except Exception as error:  # tokenizers 0.x raises plain Exception
         raise DataError(f"tokenizer {spec} cannot be read ({error}); {_CHOICES}") from error
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes() if path.suffix == ".py" else path.read_text(encoding="utf-8-sig").encode()
+    except UnicodeDecodeError:
+        raise DataError(f"{path.name} cannot be read as text; it must be saved as UTF-8") from None
 
 
 def _wanted(found: Mapping[str, Path]) -> Iterator[str]:
@@ -385,8 +389,9 @@ def _stored_files(path: Path) -> dict[str, Path]:
     newest = sorted(path.glob("checkpoints/step-*[0-9]/tokenizer"))[-1:]
     places = (_local_files(x) for x in (path, path / "tokenizer", *newest) if x.exists())
     found = next((found for found in places if _JSON in found or _TIKTOKEN in found), {})
-    if found and (lone := path / "chat_template.jinja").exists() and lone not in found.values():
-        logger.warning("%s is not read without a vocabulary; save the whole tokenizer there", lone)
+    for lone in path / "chat_template.jinja", *named_templates(path).values():
+        if found and lone.exists() and lone not in found.values():
+            logger.warning("%s is not read without a vocabulary; save the whole tokenizer there", lone)
     return found
 
 

@@ -21,6 +21,7 @@ from megak3.checkpoint.files import (
 from megak3.checkpoint.format import some
 from megak3.checkpoint.load import cut
 from megak3.data.agreement import warn
+from megak3.data.template_files import named_templates
 from megak3.errors import CheckpointError, ConfigError
 from megak3.hf import names
 from megak3.hf.adapter import Merged
@@ -165,9 +166,10 @@ class _Factors(Weights):
     def _take_files(self, base: Weights) -> None:
         """Trainers save a tokenizer and a generation config beside the adapter. The rest is the base's."""
         below, files = self.files_dir or base.files_dir, None
+        beside = [x.name for x in tokenizer_files(self.path)]
         if any((self.path / name).exists() for name in VOCABULARIES):
             files, self.tokenizer_dir = run_files(below, self.path, (), base.config.eos_token_id), self.path
-        elif lone := [x.name for x in tokenizer_files(self.path) if is_tokenizer_file(x.name)]:
+        elif lone := [*filter(is_tokenizer_file, beside), *named_templates(self.path)]:
             warn(f"{self.path / lone[0]} is not read without a vocabulary; save the whole tokenizer there")
         if (self.path / GENERATION).exists():
             files = files or side_files(below)
