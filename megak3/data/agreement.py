@@ -153,7 +153,7 @@ def _templates(contents: Sequence[bytes]) -> tuple[str, str | None] | None:
     try:
         found = chat_templates(dict(zip(_FILES, contents, strict=True)))
         return (found["default"], found.get("tool_use")) if "default" in found else None
-    except (DataError, ValueError):
+    except DataError:
         return None
 
 
